@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+from mamba_kernels._recording import play
 from offline_compiler import CARDS, compile_for
 
 pytestmark = pytest.mark.compile_targets
@@ -25,8 +26,8 @@ def first_order_scans():
     problems += itertools.product([(4, 2**20)], [torch.float16, torch.float64, torch.complex128])
     for shape, dtype in problems:
         x = empty(*shape, dtype=dtype)
-        triton_launch.forward(x, x, x[:, :1], x, 1, False)
-        triton_launch.backward(x, x[:, :1], x, x, x, x, 1, False)
+        play(triton_launch.forward, (x, x, x[:, :1]), 1, False, dtype)
+        play(triton_launch.backward, (x, x[:, :1], x, x), 1, False)
 
 
 def steps():

@@ -15,10 +15,7 @@ pytestmark = pytest.mark.triton
 
 @pytest.fixture
 def force(monkeypatch):
-    from mamba_kernels.scans import triton_launch
-
     def choose(tile, segments):
-        monkeypatch.setattr(triton_launch, "prepare", triton_launch.prepare.__wrapped__)
         monkeypatch.setattr(tiles, "choose", lambda *_: (tile, segments))
 
     return choose

@@ -6,6 +6,7 @@ From here on a and b have one shape, and h0 has that shape with a time axis of l
 import torch
 from torch import Tensor
 
+from mamba_kernels._recording import play
 from mamba_kernels.scans.blelloch import blelloch_scan
 from mamba_kernels.scans.chunked import chunked_scan
 from mamba_kernels.scans.heinsen import heinsen_scan
@@ -19,12 +20,16 @@ ALGORITHMS = {
 }
 
 
-def empty_states(a: Tensor, b: Tensor, h0: Tensor | None) -> Tensor:
-    """Room for the result, laid out like b."""
+def states_dtype(a: Tensor, b: Tensor, h0: Tensor | None) -> torch.dtype:
     dtype = b.dtype if a.dtype == b.dtype else torch.promote_types(a.dtype, b.dtype)
     if h0 is not None and (h0.is_complex() or h0.dtype == torch.float64):
         dtype = torch.promote_types(dtype, h0.dtype)
-    return torch.empty_like(b, dtype=dtype)
+    return dtype
+
+
+def empty_states(a: Tensor, b: Tensor, h0: Tensor | None) -> Tensor:
+    """Room for the result, laid out like b."""
+    return torch.empty_like(b, dtype=states_dtype(a, b, h0))
 
 
 def fastest_in_pytorch(b: Tensor, dim: int) -> str:
@@ -34,15 +39,14 @@ def fastest_in_pytorch(b: Tensor, dim: int) -> str:
 
 
 def run(a: Tensor, b: Tensor, h0: Tensor | None, dim: int, reverse: bool, method: str) -> Tensor:
-    h = empty_states(a, b, h0)
-    if h.numel() == 0:
-        return h
     if method == "triton":
         from mamba_kernels.scans import triton_launch
 
-        triton_launch.forward(a, b, h0, h, dim, reverse)
-        return h
+        return play(triton_launch.forward, (a, b, h0), dim, reverse, states_dtype(a, b, h0))[0]
 
+    h = empty_states(a, b, h0)
+    if h.numel() == 0:
+        return h
     algorithm = ALGORITHMS[fastest_in_pytorch(b, dim) if method == "auto" else method]
     wide = torch.promote_types(h.dtype, torch.float32)
     a, b = a.movedim(dim, -1).to(wide), b.movedim(dim, -1).to(wide)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from mamba_kernels._recording import play
 from mamba_kernels._shortcuts import below_autograd, is_differentiating
 from mamba_kernels.scans import derivatives, dispatch
 
@@ -28,9 +29,7 @@ def _triton_backward(
 ) -> tuple[Tensor, Tensor]:
     from mamba_kernels.scans import triton_launch
 
-    da, db = torch.empty_like(h), torch.empty_like(h)
-    if h.numel() > 0:
-        triton_launch.backward(a, h0, h, dh, da, db, dim, reverse)
+    da, db = play(triton_launch.backward, (a, h0, h, dh), dim, reverse)
     return da, db
 
 

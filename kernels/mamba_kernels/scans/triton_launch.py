@@ -1,14 +1,14 @@
 """Launches the scan's kernels on tensors of any rank and strides, without copying them."""
 
-import functools
 import math
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mamba_kernels._devices import multiprocessor_count, on_device
-from mamba_kernels._shortcuts import Relauncher, specialisation
+from mamba_kernels._devices import multiprocessor_count
+from mamba_kernels._recording import Recording
 from mamba_kernels.scans import tiles, triton_kernels
 
 Shape = tuple[int, ...]
@@ -23,18 +23,6 @@ class Plan(NamedTuple):
     reverse: bool
     run: int  # steps that a reversed scan loads at once, in rising order; otherwise 1
     complex: bool
-
-
-class Launch(NamedTuple):
-    plan: Plan
-    warps: int
-    programs: int
-    sizes: Shape  # of the row axes
-    row_count: int
-    L: int
-    segments: int
-    strides: list[tuple[Shape, int]]  # of each tensor: (along the row axes, along time)
-    start: Relauncher
 
 
 def merge_row_axes(shape: Shape, strides: list[Shape], dim: int) -> tuple[Shape, list[Shape]]:
@@ -54,21 +42,21 @@ def merge_row_axes(shape: Shape, strides: list[Shape], dim: int) -> tuple[Shape,
     return tuple(sizes), [tuple(stride[axis] for axis in kept) for stride in strides]
 
 
-@functools.lru_cache(maxsize=1024)
-def prepare(
-    shape: Shape,
-    tensors: tuple[Any, ...],
-    dim: int,
-    reverse: bool,
-    device: torch.device,
-    multiprocessors: int,
-) -> Launch:
-    """Everything about a launch but its pointers, from each tensor's `specialisation`."""
-    strides = [tensor[1] for tensor in tensors if tensor is not None]
-    dtype = tensors[-1][0]
-    sizes, row_strides = merge_row_axes(shape, strides, dim)
-    row_count, L = math.prod(sizes), shape[dim]
+def launch(
+    record: Recording, tensors: list[Tensor | None], dim: int, reverse: bool, gradient: bool
+) -> None:
+    """`tensors` are the kernel's first arguments: gates, tokens, ..., and last an output."""
+    out = tensors[-1]
+    assert out is not None
+    dtype = out.dtype
+    if dtype.itemsize > 4:  # The kernels mix half precision with fp32, and nothing else.
+        widen = partial(Tensor.to, dtype=dtype)
+        tensors = [x if x is None or x.dtype == dtype else record.apply(widen, x) for x in tensors]
+    strides = [x.stride() for x in tensors if x is not None]
+    sizes, row_strides = merge_row_axes(out.shape, strides, dim)
+    row_count, L = math.prod(sizes), out.shape[dim]
     time_is_inner = row_count == 1 or strides[-1][dim] < row_strides[-1][-1]
+    multiprocessors = multiprocessor_count(record.device)
     tile, segments = tiles.choose(row_count, L, time_is_inner, dtype.itemsize, multiprocessors)
     # Segments are whole tiles, so rounding their length up may leave the last ones with nothing.
     tile_count = math.ceil(L / tile.steps)
@@ -76,59 +64,36 @@ def prepare(
     # Triton loads 16 bytes at once if it knows that rows start on multiples of 16 elements.
     wide_loads = time_is_inner and L % 16 == 0 and not dtype.is_complex
     run = 16 // dtype.itemsize if reverse and wide_loads else 1
-    return Launch(
-        Plan(tile.rows, tile.steps, tile.stages, reverse, run, dtype.is_complex),
-        tile.warps,
-        math.ceil(row_count / tile.rows) * segments,
-        sizes,
-        row_count,
-        L,
-        segments,
-        [(rows, stride[dim]) for rows, stride in zip(row_strides, strides, strict=True)],
-        Relauncher(device),
-    )
+    plan = Plan(tile.rows, tile.steps, tile.stages, reverse, run, dtype.is_complex)
+
+    if dtype.is_complex:
+        tensors = [None if x is None else record.apply(torch.view_as_real, x) for x in tensors]
+    steps = ((rows, stride[dim]) for rows, stride in zip(row_strides, strides, strict=True))
+    views = [None if x is None else (x, *next(steps)) for x in tensors]
+    grid, summaries = (math.ceil(row_count / tile.rows) * segments,), None
+    shared = sizes, row_count, L, segments, plan
+    if segments > 1:
+        wide = torch.promote_types(dtype.to_real(), torch.float32)
+        summaries = record.empty(2, segments, row_count, 2 if dtype.is_complex else 1, dtype=wide)
+        arguments = *views[:2], summaries, *shared, gradient
+        record.launch(triton_kernels.summary_kernel, grid, *arguments, num_warps=tile.warps)
+    kernel = triton_kernels.backward_kernel if gradient else triton_kernels.forward_kernel
+    record.launch(kernel, grid, *views, summaries, *shared, num_warps=tile.warps)
 
 
-def launch(tensors: list[Tensor | None], dim: int, reverse: bool, gradient: bool) -> None:
-    """`tensors` are the kernel's first arguments: gates, tokens, ..., and last an output."""
-    out = tensors[-1]
-    assert out is not None
-    if out.dtype.itemsize > 4:  # The kernels mix half precision with fp32, and nothing else.
-        tensors = [None if x is None else x.to(out.dtype) for x in tensors]
-    device, described = out.device, tuple(map(specialisation, tensors))
-    job = prepare(out.shape, described, dim, reverse, device, multiprocessor_count(device))
-    if job.plan.complex:
-        tensors = [None if x is None else torch.view_as_real(x) for x in tensors]
-    strides = iter(job.strides)
-    views = [None if x is None else (x, *next(strides)) for x in tensors]
-
-    grid, summaries = (job.programs, 1, 1), None
-    shared = job.sizes, job.row_count, job.L, job.segments, job.plan
-    with on_device(device):
-        if job.segments > 1:
-            wide = torch.promote_types(out.dtype.to_real(), torch.float32)
-            parts = 2 if job.plan.complex else 1
-            summaries = out.new_empty((2, job.segments, job.row_count, parts), dtype=wide)
-            arguments = *views[:2], summaries, *shared, gradient
-            job.start(triton_kernels.summary_kernel, grid, *arguments, num_warps=job.warps)
-        kernel = triton_kernels.backward_kernel if gradient else triton_kernels.forward_kernel
-        job.start(kernel, grid, *views, summaries, *shared, num_warps=job.warps)
+def forward(record: Recording, dim: int, reverse: bool, dtype: torch.dtype) -> list[Tensor]:
+    """Inputs a, b and h0 give h, which has `dtype` and is laid out like b."""
+    a, b, h0 = record.inputs
+    h = record.empty_like(b, dtype)
+    if h.numel() > 0:
+        launch(record, [a, b, h0, h], dim, reverse, gradient=False)
+    return [h]
 
 
-def forward(a: Tensor, b: Tensor, h0: Tensor | None, h: Tensor, dim: int, reverse: bool) -> None:
-    """Fill h."""
-    launch([a, b, h0, h], dim, reverse, gradient=False)
-
-
-def backward(
-    a: Tensor,
-    h0: Tensor | None,
-    h: Tensor,
-    dh: Tensor,
-    da: Tensor,
-    db: Tensor,
-    dim: int,
-    reverse: bool,
-) -> None:
-    """Fill da and db, by a scan in the other direction."""
-    launch([a, dh, h0, h, da, db], dim, not reverse, gradient=True)
+def backward(record: Recording, dim: int, reverse: bool) -> list[Tensor]:
+    """Inputs a, h0, h and dh give da and db, by a scan in the other direction."""
+    a, h0, h, dh = record.inputs
+    da, db = record.empty_like(h), record.empty_like(h)
+    if h.numel() > 0:
+        launch(record, [a, dh, h0, h, da, db], dim, not reverse, gradient=True)
+    return [da, db]
