@@ -72,6 +72,7 @@ FUSED_KERNELS = {
     "forward_kernel",
     "summarise_backward_kernel",
     "backward_kernel",
+    "totals_kernel",
 }
 
 

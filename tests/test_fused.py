@@ -19,9 +19,7 @@ from reference import assert_matches_reference, draw, ours, outputs_and_gradient
 def schedules():
     from mamba_kernels.selective.fused import schedules
 
-    schedules.schedule.cache_clear()
-    yield schedules
-    schedules.schedule.cache_clear()
+    return schedules
 
 
 @pytest.fixture

@@ -1,9 +1,7 @@
 """The shipped fused kernels, made to follow a plan other than the one their rule would choose."""
 
-import torch
 from torch import Tensor
 
-from mamba_kernels.selective import fused
 from mamba_kernels.selective.checks import check_inputs
 from mamba_kernels.selective.fused.arguments import CHUNK
 from mamba_kernels.selective.fused.plan import Plan, Tile, ceil_div
@@ -19,8 +17,7 @@ def run(inputs: dict[str, Tensor], forward: Plan, backward: Plan | None = None) 
 
     checked = check_inputs(*inputs.values())
     if backward is None:
-        return passes.forward(checked, True, "mamba", None, forward)[0]
-    saved = checked.A.new_empty(fused.saved_shape(checked), dtype=torch.float32)
-    out, _ = passes.forward(checked, True, "mamba", saved, forward)
+        return passes.forward(checked, True, "mamba", False, forward)[0]
+    out, _, saved = passes.forward(checked, True, "mamba", True, forward)
     # Any noise of the right shape serves as the output's gradient.
     return out, passes.backward(checked, True, "mamba", saved, inputs["z"], None, False, backward)

@@ -22,12 +22,14 @@ Tensors = Sequence[Tensor | None]
 _playbacks: dict[Hashable, Any] = {}
 
 
-def playback(record: Callable[..., Tensors | None], tensors: Tensors, *options: Hashable) -> Any:
-    """What `record(recording, *options)` does to tensors like these, as a `Playback`.
+def play(record: Callable[..., Tensors], tensors: Tensors, *options: Hashable) -> list[Any]:
+    """Do what `record(recording, *options)` records for these inputs, and give what it returns."""
+    return playback(record, tensors, signature(tensors), options)(tensors)
 
-    `record` returns the results. It may decline by returning None, and then so does this.
-    """
-    key = record, options, signature(tensors)
+
+def playback(record: Callable, tensors: Tensors, described: Hashable, options: tuple) -> Any:
+    """The `Playback` for tensors so described, or None if `record` declines by returning that."""
+    key = record, options, described
     found = _playbacks.get(key, key)
     if found is key:
         recording = Recording(tensors)
@@ -40,10 +42,6 @@ def playback(record: Callable[..., Tensors | None], tensors: Tensors, *options: 
     return found
 
 
-def play(record: Callable[..., Tensors], tensors: Tensors, *options: Hashable) -> list[Any]:
-    return playback(record, tensors, *options)(tensors)
-
-
 def forget() -> None:
     _playbacks.clear()
 
@@ -51,8 +49,7 @@ def forget() -> None:
 def signature(tensors: Tensors) -> tuple[Any, ...]:
     """All that a plan may depend on, or a kernel be compiled specially for."""
     return tuple([
-        None if x is None
-        else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg(), x.is_conj())
+        None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16)
         for x in tensors
     ])  # fmt: skip
 
@@ -80,7 +77,7 @@ class Recording:
     def __init__(self, inputs: Tensors) -> None:
         # Aliases, so that one tensor passed twice is still two inputs.
         self.inputs: list[Any] = [None if x is None else x.detach() for x in inputs]
-        self.device = next(x.device for x in inputs if x is not None)
+        self.device = self.inputs[0].device
         self._tensors = list(self.inputs)
         self._numbers = {id(x): number for number, x in enumerate(self.inputs)}
         self._makers: list[Callable[[list[Any]], Tensor]] = []
@@ -196,7 +193,7 @@ class _Starter:
         return place
 
     def __call__(self, tensors: list[Any]) -> None:
-        values = [None if x is None else x.data_ptr() for x in tensors] + self._rest
+        values: list[Any] = [None if x is None else x.data_ptr() for x in tensors] + self._rest
         for place, pick in self._tuples:
             values[place] = pick(values)
         stream = torch._C._cuda_getCurrentRawStream(self._gpu)

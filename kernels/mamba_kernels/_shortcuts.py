@@ -1,11 +1,15 @@
-"""Two shortcuts that spare host time, which exceeds the GPU's for a small scan."""
+"""Ways round PyTorch's dispatcher, which takes the host longer than a small scan takes the GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+from mamba_kernels._recording import playback, signature
+
+_PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter, type(None)])
 
 
 def is_differentiating(*arguments: Any) -> bool:
@@ -21,30 +25,36 @@ def below_autograd(operator: Callable, *arguments: Any) -> Any:
         return operator(*arguments)
 
 
-def specialisation(x: Any) -> Any:
-    """All of a tensor, bar its shape, that Triton may compile a kernel specially for."""
-    return (x.dtype, x.stride(), x.data_ptr() % 16) if isinstance(x, Tensor) else x
+def is_watched() -> bool:
+    """Whether a compiler, transform, mode, tracer or profiler needs to see our operators."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+        or torch.autograd._profiler_enabled()
+    )
 
 
-class Relauncher:
-    """Launches Triton kernels on arguments whose sizes and `specialisation` never change.
+def plain_signature(tensors: tuple[Any, ...]) -> Hashable:
+    """Their `signature`, if each is None or a tensor that a kernel can read as it is."""
+    if tensors[0] is None or not _PLAIN_TYPES.issuperset(map(type, tensors)):
+        return None
+    for x in tensors:  # The memory of such a tensor does not hold its values.
+        if x is not None and (x.is_meta or x.is_neg() or x.is_conj() or x._is_zerotensor()):
+            return None
+    try:
+        return signature(tensors)
+    except RuntimeError:  # Sparse, nested or batched: no strides, or no address.
+        return None
 
-    Triton inspects every argument of a launch to find the compiled kernel. Here the answer is
-    always the same, so it is asked only once.
+
+def shortcut(record: Callable, tensors: tuple[Any, ...], *options: Hashable) -> Any:
+    """The playback of `record`, or None if these tensors need the dispatcher after all.
+
+    For a caller that is not watched. Autograd is that caller's business.
     """
-
-    def __init__(self, device: torch.device) -> None:
-        self._compiles = device.type == "cuda"
-        self._compiled: dict[str, Any] = {}
-
-    def __call__(
-        self, kernel: Any, grid: tuple[int, int, int], *arguments: Any, **options: Any
-    ) -> None:
-        compiled = self._compiled.get(kernel.__name__)
-        if compiled is not None:
-            compiled[grid](*arguments)
-            return
-        # Triton 3.9 warns that it will stop fusing multiply-adds unless asked to.
-        compiled = kernel[grid](*arguments, enable_fp_fusion=True, **options)
-        if self._compiles:
-            self._compiled[kernel.__name__] = compiled
+    described = plain_signature(tensors)
+    return None if described is None else playback(record, tensors, described, options)

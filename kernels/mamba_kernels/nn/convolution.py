@@ -5,6 +5,8 @@
 Steps before a sequence's start come from its `history`, the last W inputs, or else are zero.
 """
 
+import functools
+import importlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mamba_kernels._devices import prefers_triton
+from mamba_kernels._shortcuts import is_differentiating, is_watched, plain_signature
 
 
 class Convolution(NamedTuple):
@@ -27,12 +30,17 @@ class Convolution(NamedTuple):
 
 def convolve(c: Convolution) -> Tensor:
     """u, with the shape and dtype of x. Differentiable."""
-    return _fused(*c) if _is_fused(c) else F.silu(_pre_activation(c)).to(c.x.dtype)
+    if not _is_fused(c):
+        return F.silu(_pre_activation(c)).to(c.x.dtype)
+    return _fused(*c) if _needs_operator(*c) else _kernels().forward(c)
 
 
 def convolve_backward(c: Convolution, du: Tensor) -> tuple[Tensor | None, ...]:
     """The gradients of x, weight, bias and history."""
-    return _gradients(c, *(_fused_backward(du, *c) if _is_fused(c) else _backward(c, du)))
+    if not _is_fused(c):
+        return _gradients(c, *_backward(c, du))
+    parts = _fused_backward(du, *c) if _needs_operator(du, *c) else _kernels().backward(c, du)
+    return _gradients(c, *parts)
 
 
 def last_inputs(c: Convolution) -> Tensor:
@@ -57,6 +65,16 @@ def sequence_of_each_step(cu_seqlens: Tensor, L: int) -> Tensor:
 def _is_fused(c: Convolution) -> bool:
     single_precision = torch.float64 not in (c.x.dtype, c.weight.dtype)
     return prefers_triton(c.x.device) and single_precision and c.x.numel() != 0
+
+
+def _needs_operator(*tensors: Tensor | None) -> bool:
+    return is_watched() or is_differentiating(*tensors) or plain_signature(tensors) is None
+
+
+@functools.cache
+def _kernels() -> Any:
+    """That module, and with it Triton, imported when first wanted."""
+    return importlib.import_module("mamba_kernels.nn.convolution_kernels")
 
 
 def _bounds(c: Convolution) -> tuple[Tensor, Tensor]:
@@ -149,9 +167,7 @@ def _fused(
     history: Tensor | None,
     cu_seqlens: Tensor | None,
 ) -> Tensor:
-    from mamba_kernels.nn import convolution_kernels
-
-    return convolution_kernels.forward(Convolution(x, weight, bias, history, cu_seqlens))
+    return _kernels().forward(Convolution(x, weight, bias, history, cu_seqlens))
 
 
 @torch.library.custom_op("mamba_kernels::causal_convolution_backward", mutates_args=())
@@ -163,9 +179,7 @@ def _fused_backward(
     history: Tensor | None,
     cu_seqlens: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    from mamba_kernels.nn import convolution_kernels
-
-    return convolution_kernels.backward(Convolution(x, weight, bias, history, cu_seqlens), du)
+    return _kernels().backward(Convolution(x, weight, bias, history, cu_seqlens), du)
 
 
 @_fused.register_fake

@@ -7,14 +7,13 @@ added atomically, so every run gives the same bits.
 
 # mypy: allow-untyped-defs
 
-from typing import Any
+from functools import partial
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mamba_kernels._devices import on_device
+from mamba_kernels._recording import Recording, play
 from mamba_kernels.nn.convolution import Convolution, sequence_of_each_step
 
 TILE = 2048  # elements: 16 for each thread of four warps
@@ -135,39 +134,48 @@ def input_backward_kernel(
 
 
 def forward(c: Convolution) -> Tensor:
-    u = torch.empty_like(c.x)
-    grid, options = _launch(c)
-    with on_device(c.x.device):
-        forward_kernel[grid](u, u.stride(), c.x, c.x.stride(), *_small(c), **options)
-    return u
+    return play(_record_forward, c)[0]
 
 
 def backward(c: Convolution, du: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """dx, dpre, and the gradients of weight and bias side by side as (dim, W + 1)."""
-    batch, dim, L = c.x.shape
-    grid, options = _launch(c)
-    dx, dpre = torch.empty_like(c.x), torch.empty_like(c.x)
-    rows = batch * triton.cdiv(L, options["STEPS"])
-    shares = c.x.new_empty(rows, dim, options["W"] + 1, dtype=torch.float32)
-    weight, _, _, *packing = small = _small(c)
-    with on_device(c.x.device):
-        activation_backward_kernel[grid](
-            dpre, dpre.stride(), shares, du, du.stride(), c.x, c.x.stride(), *small, **options
-        )
-        input_backward_kernel[grid](dx, dpre, dx.stride(), weight, *packing, **options)
+    dx, dpre, shares = play(_record_backward, (*c, du))
     return dx, dpre, shares.sum(0)
 
 
-def _small(c: Convolution) -> list[Tensor | None]:
+def _record_forward(record: Recording) -> list[Tensor]:
+    c = Convolution(*record.inputs)
+    u = record.empty_like(c.x)
+    grid, sizes = _plan(c)
+    record.launch(
+        forward_kernel, grid, u, u.stride(), c.x, c.x.stride(), *_small(record, c), *sizes
+    )
+    return [u]
+
+
+def _record_backward(record: Recording) -> list[Tensor]:
+    c, du = Convolution(*record.inputs[:-1]), record.inputs[-1]
+    grid, sizes = _plan(c)
+    dim, L, width, _, steps = sizes
+    dx, dpre = record.empty_like(c.x), record.empty_like(c.x)
+    shares = record.empty(c.x.shape[0] * triton.cdiv(L, steps), dim, width + 1)
+    weight, _, _, *packing = small = _small(record, c)
+    tensors = dpre, dpre.stride(), shares, du, du.stride(), c.x, c.x.stride()
+    record.launch(activation_backward_kernel, grid, *tensors, *small, *sizes)
+    record.launch(input_backward_kernel, grid, dx, dpre, dx.stride(), weight, *packing, *sizes)
+    return [dx, dpre, shares]
+
+
+def _small(record: Recording, c: Convolution) -> list[Tensor | None]:
     """weight, bias, history, cu_seqlens and each step's sequence, all contiguous."""
-    tensors = [None if tensor is None else tensor.contiguous() for tensor in c[1:]]
+    tensors = [record.contiguous(tensor) for tensor in c[1:]]
     if c.cu_seqlens is None:
         return [*tensors, None]
-    return [*tensors, sequence_of_each_step(c.cu_seqlens, c.x.shape[2])]
+    return [*tensors, record.apply(partial(sequence_of_each_step, L=c.x.shape[2]), c.cu_seqlens)]
 
 
-def _launch(c: Convolution) -> tuple[tuple[int], dict[str, Any]]:
-    """The tile is long on the axis that is contiguous in memory."""
+def _plan(c: Convolution) -> tuple[tuple[int], tuple[int, ...]]:
+    """The grid, and (dim, L, W, CHANNELS, STEPS). The tile is long on the contiguous axis."""
     batch, dim, L = c.x.shape
     if L == 1:
         channels, steps = 128, 1
@@ -175,5 +183,4 @@ def _launch(c: Convolution) -> tuple[tuple[int], dict[str, Any]]:
         steps = 256 if c.x.stride(2) == 1 and L > 64 else 32
         channels = TILE // steps
     grid = (batch * triton.cdiv(dim, channels) * triton.cdiv(L, steps),)
-    sizes = {"dim": dim, "L": L, "W": c.weight.shape[1], "CHANNELS": channels, "STEPS": steps}
-    return grid, {**sizes, "enable_fp_fusion": True}
+    return grid, (dim, L, c.weight.shape[1], channels, steps)

@@ -13,8 +13,7 @@ from torch import Tensor
 from mamba_kernels.nn.convolution import Convolution, convolve, convolve_backward
 from mamba_kernels.nn.layout import as_matrix, project
 from mamba_kernels.selective import operators
-from mamba_kernels.selective.api import choose_method
-from mamba_kernels.selective.checks import check_inputs
+from mamba_kernels.selective.checks import check_inputs, choose_method
 from mamba_kernels.selective.inputs import Gradients, Inputs
 
 

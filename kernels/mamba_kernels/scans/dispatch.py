@@ -3,6 +3,10 @@
 From here on a and b have one shape, and h0 has that shape with a time axis of length 1.
 """
 
+import functools
+import importlib
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,6 +22,12 @@ ALGORITHMS = {
     "heinsen": heinsen_scan,
     "chunked": chunked_scan,
 }
+
+
+@functools.cache
+def triton_launch() -> Any:
+    """That module, and with it Triton, imported when first wanted."""
+    return importlib.import_module("mamba_kernels.scans.triton_launch")
 
 
 def states_dtype(a: Tensor, b: Tensor, h0: Tensor | None) -> torch.dtype:
@@ -40,9 +50,7 @@ def fastest_in_pytorch(b: Tensor, dim: int) -> str:
 
 def run(a: Tensor, b: Tensor, h0: Tensor | None, dim: int, reverse: bool, method: str) -> Tensor:
     if method == "triton":
-        from mamba_kernels.scans import triton_launch
-
-        return play(triton_launch.forward, (a, b, h0), dim, reverse, states_dtype(a, b, h0))[0]
+        return play(triton_launch().forward, (a, b, h0), dim, reverse, states_dtype(a, b, h0))[0]
 
     h = empty_states(a, b, h0)
     if h.numel() == 0:

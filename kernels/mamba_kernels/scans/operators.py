@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from mamba_kernels._recording import play
-from mamba_kernels._shortcuts import below_autograd, is_differentiating
+from mamba_kernels._shortcuts import below_autograd, is_differentiating, is_watched, shortcut
 from mamba_kernels.scans import derivatives, dispatch
 
 _library = torch.library.Library("mamba_kernels", "FRAGMENT")
@@ -27,9 +27,7 @@ backward_operator = torch.ops.mamba_kernels.scan_backward.default
 def _triton_backward(
     a: Tensor, h0: Tensor | None, h: Tensor, dh: Tensor, dim: int, reverse: bool
 ) -> tuple[Tensor, Tensor]:
-    from mamba_kernels.scans import triton_launch
-
-    da, db = play(triton_launch.backward, (a, h0, h, dh), dim, reverse)
+    da, db = play(dispatch.triton_launch().backward, (a, h0, h, dh), dim, reverse)
     return da, db
 
 
@@ -44,7 +42,9 @@ def _backward(ctx: Any, dh: Tensor) -> tuple[Tensor | None, ...]:
     dim, reverse, method = ctx.dim, ctx.reverse, ctx.method
     # The fused kernel is a dead end for autograd, so it is only for first derivatives.
     if method == "triton" and not torch.is_grad_enabled() and not _transforming():
-        da, db = backward_operator(a, h0, h, dh, dim, reverse)
+        tensors, record = (a, h0, h, dh), dispatch.triton_launch().backward
+        run = None if is_watched() else shortcut(record, tensors, dim, reverse)
+        da, db = backward_operator(*tensors, dim, reverse) if run is None else run(tensors)
     else:
         da, db = derivatives.gradients(
             lambda *arguments: differentiable_scan(*arguments, method), a, h0, h, dh, dim, reverse
@@ -108,6 +108,20 @@ class _TransformableScan(torch.autograd.Function):
         return differentiable_scan(a, tokens, dh0, ctx.dim, ctx.reverse, ctx.method).to(h.dtype)
 
 
+class _EagerScan(torch.autograd.Function):
+    """The Triton scan without its operator. The last argument is the playback to run."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        (h,) = inputs[-1](inputs[:3])
+        _save(ctx, inputs[:-1], h)
+        return h
+
+    @staticmethod
+    def backward(ctx: Any, dh: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        return *_backward(ctx, dh), None
+
+
 def _transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
@@ -126,6 +140,12 @@ def _refuse_lost_tangents() -> None:
 
 def differentiable_scan(*inputs: Any) -> Tensor:
     """Takes (a, b, h0, dim, reverse, method), as `dispatch.run` does."""
+    if inputs[-1] == "triton" and not is_watched():
+        tensors, record = inputs[:3], dispatch.triton_launch().forward
+        run = shortcut(record, tensors, *inputs[3:5], dispatch.states_dtype(*tensors))
+        if run is not None:
+            differentiating = is_differentiating(*tensors)
+            return _EagerScan.apply(*inputs, run) if differentiating else run(tensors)[0]
     if forward_ad._current_level >= 0:
         _refuse_lost_tangents()
     if torch.compiler.is_compiling():

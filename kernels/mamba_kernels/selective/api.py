@@ -2,17 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mamba_kernels._checks import check_choice
-from mamba_kernels._devices import prefers_triton, require_triton
 from mamba_kernels.scans.api import METHODS
-from mamba_kernels.selective import operators
-from mamba_kernels.selective.checks import check_flag, check_inputs
+from mamba_kernels.selective import eager, operators
+from mamba_kernels.selective.checks import check_flag, check_inputs, choose_method
 from mamba_kernels.selective.definition import definition
-from mamba_kernels.selective.inputs import Inputs
-from mamba_kernels.selective.precision import real_dtype
 
 RULES = ("mamba", "zoh")
 
@@ -81,33 +77,19 @@ def selective_scan(
         (batch, dim, N), at least fp32, and complex if A is.
     """
     check_choice("rule", rule, RULES)
+    check_choice("method", method, METHODS)
     softplus = check_flag("delta_softplus", delta_softplus)
     return_last_state = check_flag("return_last_state", return_last_state)
-    inputs = check_inputs(u, delta, A, B, C, D, z, delta_bias, initial_state, cu_seqlens)
-    method = choose_method(method, inputs)
-
-    if method in ("triton", "chunked"):
-        out, last_state, _ = operators.forward(inputs, softplus, rule, method, False)
-    else:
-        out, last_state = definition(inputs, softplus, rule, method)
-    return (out, last_state) if return_last_state else out
+    tensors = u, delta, A, B, C, D, z, delta_bias, initial_state, cu_seqlens
+    results = eager.forward(tensors, softplus, rule, method)
+    if results is None:
+        inputs = check_inputs(*tensors)
+        method = choose_method(method, inputs)
+        if method in ("triton", "chunked"):
+            results = operators.forward(inputs, softplus, rule, method, False)
+        else:
+            results = definition(inputs, softplus, rule, method)
+    return (results[0], results[1]) if return_last_state else results[0]
 
 
 selective_scan_fn = selective_scan
-
-
-def choose_method(method: str, inputs: Inputs) -> str:
-    """Resolve "auto", and raise if the method named cannot run on these inputs."""
-    if method == "auto":
-        fused = prefers_triton(inputs.u.device) and real_dtype(inputs) == torch.float32
-        return "triton" if fused else "chunked"
-    check_choice("method", method, METHODS)
-    if method == "triton":
-        require_triton(inputs.u.device)
-        for name, tensor in zip(Inputs._fields, inputs, strict=True):
-            if tensor is not None and real_dtype([tensor]) == torch.float64:
-                raise TypeError(
-                    f"{name} must have at most single precision for method='triton', which "
-                    f"computes in fp32, got {tensor.dtype}; method='auto' keeps float64"
-                )
-    return method

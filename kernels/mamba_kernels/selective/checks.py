@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from mamba_kernels._checks import check_shape, check_tensor
+from mamba_kernels._devices import prefers_triton, require_triton
 from mamba_kernels.selective.inputs import Inputs
+from mamba_kernels.selective.precision import real_dtype
 
 
 def check_inputs(
@@ -45,6 +47,22 @@ def check_inputs(
         check_tensor("initial_state", initial_state, device, allow_complex=is_complex)
         check_shape("initial_state", initial_state, (sequences, dim, N), meaning)
     return Inputs(u, delta, A, B, C, D, z, delta_bias, initial_state, cu_seqlens)
+
+
+def choose_method(method: str, inputs: Inputs) -> str:
+    """Resolve "auto", and raise if the method named cannot run on these inputs."""
+    if method == "auto":
+        fused = prefers_triton(inputs.u.device) and real_dtype(inputs) == torch.float32
+        return "triton" if fused else "chunked"
+    if method == "triton":
+        require_triton(inputs.u.device)
+        for name, tensor in zip(Inputs._fields, inputs, strict=True):
+            if tensor is not None and real_dtype([tensor]) == torch.float64:
+                raise TypeError(
+                    f"{name} must have at most single precision for method='triton', which "
+                    f"computes in fp32, got {tensor.dtype}; method='auto' keeps float64"
+                )
+    return method
 
 
 def check_real(

@@ -65,7 +65,7 @@ def backward(
     return Gradients(*present), results[9] if recompute_out else None
 
 
-def _is_fused(inputs: Inputs, method: str) -> bool:
+def is_fused(inputs: Inputs, method: str) -> bool:
     if method != "triton" or inputs.A.is_complex():
         return False
     return inputs.u.numel() != 0 and inputs.A.numel() != 0
@@ -73,7 +73,7 @@ def _is_fused(inputs: Inputs, method: str) -> bool:
 
 def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     inputs, (softplus, rule, method, save) = Inputs(*arguments[:_TENSORS]), arguments[_TENSORS:]
-    if _is_fused(inputs, method):
+    if is_fused(inputs, method):
         return fused.forward(offsets_for_kernel(inputs), softplus, rule, save)
     return chunked.forward(inputs, softplus, rule, save, inner=method)
 
@@ -87,7 +87,7 @@ def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
             f"saved and dout must have shapes {expected} and {tuple(inputs.u.shape)}, as from a "
             f"forward with save=True, got {tuple(saved.shape)} and {tuple(dout.shape)}"
         )
-    if _is_fused(inputs, method):
+    if is_fused(inputs, method):
         gradients, out = fused.backward(offsets_for_kernel(inputs), softplus, rule, *rest)
     else:
         gradients, out = chunked.backward(
@@ -97,7 +97,7 @@ def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _saved_shape(inputs: Inputs, method: str) -> tuple[int, ...]:
-    return tuple((fused if _is_fused(inputs, method) else chunked).saved_shape(inputs))
+    return tuple((fused if is_fused(inputs, method) else chunked).saved_shape(inputs))
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:

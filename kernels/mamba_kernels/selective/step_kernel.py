@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mamba_kernels._devices import on_device
+from mamba_kernels._recording import Recording, play
 from mamba_kernels.selective.fused.math import LOG2E, sigmoid, softplus
 
 TILE = 1024  # states for each program: eight for each thread of four warps
@@ -114,24 +114,28 @@ def launch(
     dt_softplus: bool,
 ) -> Tensor:
     """Run the step on checked, non-empty arguments, each with or without its head axis."""
+    return play(_record, (state, x, dt, A, B, C, D, z, dt_bias, indices), dt_softplus)[0]
+
+
+def _record(record: Recording, dt_softplus: bool) -> list[Tensor]:
+    state, x, dt, A, B, C, D, z, dt_bias, indices = record.inputs
     batch, heads = x.shape[0], state.shape[1] if state.ndim == 4 else 1
     dim, N = state.shape[-2:]
     states = min(1 << (N - 1).bit_length(), TILE)
     channels = TILE // states
-    out = x.new_empty(x.shape)
-    with on_device(state.device):
-        step_kernel[(batch * heads * -(-dim // channels),)](
-            state, x, dt, A, B, C, D, z, dt_bias, indices, out,
-            _strides(state, 4, 1), _strides(x, 3, 1), _strides(dt, 3, 1), _strides(A, 3, 0),
-            _strides(B, 3, 1), _strides(C, 3, 1),
-            _parameter_strides(D), _strides(z, 3, 1), _parameter_strides(dt_bias),
-            0 if indices is None else indices.stride(0),
-            batch, state.shape[0], heads, dim,
-            _heads_per_group(B, heads), _heads_per_group(C, heads),
-            N, dt_softplus, channels, states,
-            num_warps=4, enable_fp_fusion=True,
-        )  # fmt: skip
-    return out
+    out = record.empty(*x.shape, dtype=x.dtype)
+    record.launch(
+        step_kernel, (batch * heads * triton.cdiv(dim, channels),), *record.inputs, out,
+        _strides(state, 4, 1), _strides(x, 3, 1), _strides(dt, 3, 1), _strides(A, 3, 0),
+        _strides(B, 3, 1), _strides(C, 3, 1),
+        _parameter_strides(D), _strides(z, 3, 1), _parameter_strides(dt_bias),
+        0 if indices is None else indices.stride(0),
+        batch, state.shape[0], heads, dim,
+        _heads_per_group(B, heads), _heads_per_group(C, heads),
+        N, dt_softplus, channels, states,
+        num_warps=4,
+    )  # fmt: skip
+    return [out]
 
 
 def _strides(tensor: Tensor | None, rank: int, head_axis: int) -> tuple[int, ...]:

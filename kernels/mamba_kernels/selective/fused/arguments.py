@@ -6,8 +6,20 @@ ends with a constant too. That is the only purpose of the `end` fields.
 
 from typing import Any, NamedTuple
 
+from ..inputs import Inputs
+
 CHUNK = 32
 """Steps between saved states. At N = 16 they take as many bytes as a half-precision u."""
+
+
+def saved_shape(inputs: Inputs) -> tuple[int]:
+    """(slots, N, dim), flattened: an axis that may be 1 would make torch.compile start again.
+
+    There is a slot for each chunk, and a chunk that packed sequences share has one for each.
+    """
+    batch, dim, length = inputs.u.shape
+    shared = 0 if inputs.cu_seqlens is None else inputs.cu_seqlens.shape[0] - 1
+    return ((batch * ((length + CHUNK - 1) // CHUNK) + shared) * inputs.A.shape[1] * dim,)
 
 
 class Strided(NamedTuple):
@@ -90,3 +102,4 @@ class Config(NamedTuple):
     zoh: bool
     long: bool  # Whether times need 64 bits. Offsets always have them.
     ordered: bool  # Whether sums must come out the same in every run.
+    adds: bool  # Whether dB and dC are added to what is there, which started as zeros.

@@ -56,14 +56,15 @@ def add_projection_gradient(
     """Sum dB or dC over what it is shared by: steps if it is fixed, channels if it varies."""
     if target.groups is None:
         total += tl.sum(terms, 0, keep_dims=True)
-    elif K.ordered:
-        # Atomic additions land in any order. For the same bits each time, every block of
-        # channels writes a sum of its own, and the launcher adds those up.
-        pointers, mask = memory.projection_tile(target, piece.block, piece, t, piece.n, K)
-        tl.store(pointers, sum_over_channels(terms, K), mask=mask)
     else:
-        pointers, mask = memory.projection_tile(target, group, piece, t, piece.n, K)
-        tl.atomic_add(pointers, sum_over_channels(terms, K), mask=mask, sem="relaxed")
+        # Atomic additions land in any order. For the same bits each time, every block of
+        # channels has a sum of its own, and a later kernel adds those up.
+        whose = piece.block if K.ordered else group
+        pointers, mask = memory.projection_tile(target, whose, piece, t, piece.n, K)
+        if K.adds:
+            tl.atomic_add(pointers, sum_over_channels(terms, K), mask=mask, sem="relaxed")
+        else:
+            tl.store(pointers, sum_over_channels(terms, K), mask=mask)
     return total
 
 

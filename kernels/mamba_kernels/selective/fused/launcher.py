@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._devices import multiprocessor_count
-from ..._shortcuts import specialisation
+from ..._recording import Recording
 from ..inputs import Inputs
 from .arguments import Operands, Projection, Strided, Summaries
 from .plan import Plan, ceil_div, power_of_two
@@ -18,75 +18,80 @@ def strided(x: Tensor | None) -> Any:
     return None if x is None else Strided(x, *x.stride())
 
 
-def contiguous(x: Tensor | None) -> Tensor | None:
-    return None if x is None else x.contiguous()
+def groups_of(x: Tensor) -> int | None:
+    """For a B or C that is fixed, None. One that varies may lack its axis of groups."""
+    return None if x.ndim == 2 else 1 if x.ndim == 3 else x.shape[1]
 
 
 class Launcher:
-    """Prepares the operands of one pass, and launches its kernels. The device must be current."""
+    """Records one pass. The recording's inputs start with the scan's `Inputs`."""
 
     def __init__(
         self,
-        inputs: Inputs,
+        record: Recording,
         softplus: bool,
         rule: str,
-        backward: bool,
         plan: Plan | None,
-        *others: Any,
+        backward: bool = False,
+        ordered: bool = False,
     ) -> None:
-        """`others` must hold the caller's every further tensor and flag for the kernels."""
-        u, delta, A, B, C, D, z, delta_bias, _, cu_seqlens = inputs
+        self.record, self.inputs = record, Inputs(*record.inputs[: len(Inputs._fields)])
+        u, _, A, B, C, *_, cu_seqlens = self.inputs
         batch, dim, length = u.shape
-        self.device = u.device
-        self.ordered = backward and torch.are_deterministic_algorithms_enabled()
         packed = None if cu_seqlens is None else cu_seqlens.shape[0] - 1
         self.problem = Problem(
-            batch, dim, length, A.shape[1], None if B.ndim == 2 else B.shape[1],
-            None if C.ndim == 2 else C.shape[1], softplus, rule == "zoh",
-            packed, multiprocessor_count(self.device), backward, self.ordered,
-            self.device, tuple(map(specialisation, inputs + others)),
+            batch, dim, length, A.shape[1], groups_of(B), groups_of(C), softplus, rule == "zoh",
+            packed, multiprocessor_count(record.device), backward, ordered,
         )  # fmt: skip
         self.schedule = schedule(self.problem, plan)
-        segment, offsets = self.schedule.sizes.segment, None
+        segment = self.schedule.sizes.segment
         self.split, self.spans = segment < length, dim // self.schedule.sizes.span
-        if cu_seqlens is None:
+        if packed is None:
             self.sequences, self.pieces = batch, batch * ceil_div(length, segment)
         else:
-            self.sequences = cu_seqlens.shape[0] - 1
-            self.pieces = self.sequences + length // segment
-            dtype = torch.int64 if self.schedule.config.long else torch.int32
-            offsets = torch.empty(self.sequences + 2, dtype=dtype, device=self.device)
-            arguments = cu_seqlens.contiguous(), offsets, self.sequences, length
-            self.schedule.start(check_offsets_kernel, (1, 1, 1), *arguments)
+            self.sequences, self.pieces = packed, packed + length // segment
+
+    def prepare(self, dB: Tensor | None = None, dC: Tensor | None = None) -> None:
+        """Make the operands, before any other launch. Zero a dB and dC shaped as B's and C's."""
+        u, delta, A, _, _, D, z, delta_bias, _, _ = self.inputs
+        (B, C), contiguous = self._projections(dB, dC), self.record.contiguous
         self.operands = Operands(
-            strided(u), strided(delta), A.contiguous(), *self._projections(B, C), contiguous(D),
-            strided(z), contiguous(delta_bias), offsets,
+            strided(u), strided(delta), contiguous(A), B, C, contiguous(D), strided(z),
+            contiguous(delta_bias), self._offsets(),
         )  # fmt: skip
 
-    def _projections(self, B: Tensor, C: Tensor) -> tuple[Projection, Projection]:
-        batch, _, length, N, B_groups, C_groups = self.problem[:6]
-        B_copy = B.contiguous() if B_groups is None else self.floats(batch, B_groups, length, N)
-        C_copy = C.contiguous() if C_groups is None else self.floats(batch, C_groups, length, N)
-        if B_groups or C_groups:
+    def _offsets(self) -> Tensor | None:
+        if self.inputs.cu_seqlens is None:
+            return None
+        dtype = torch.int64 if self.schedule.config.long else torch.int32
+        given = self.record.contiguous(self.inputs.cu_seqlens)
+        offsets = self.record.empty(self.sequences + 2, dtype=dtype)
+        arguments = given, offsets, self.sequences, self.problem.length
+        self.record.launch(check_offsets_kernel, (1,), *arguments)
+        return offsets
+
+    def _projections(self, dB: Tensor | None, dC: Tensor | None) -> list[Projection]:
+        batch, _, length, N = self.problem[:4]
+        record, projections, arguments = self.record, [], []
+        for x, zeros in ((self.inputs.B, dB), (self.inputs.C, dC)):
+            groups = groups_of(x)
+            copy = record.empty(batch, groups, length, N) if groups else record.contiguous(x)
+            strides = (x.stride(0), x.stride(1) if x.ndim == 4 else 0, *x.stride()[-2:])
+            projections.append(Projection(copy, groups))
+            arguments += [x, strides, copy, zeros, groups]
+        if most_groups := max(groups or 0 for _, groups in projections):
             states = power_of_two(N)
             steps = max(1024 // states, 16)
-            programs = batch * max(B_groups or 0, C_groups or 0) * ceil_div(length, steps)
-            arguments = (
-                B, B.stride(), B_copy, B_groups, C, C.stride(), C_copy, C_groups,
-                batch, length, N, states, steps,
-            )  # fmt: skip
-            self.schedule.start(time_major_kernel, (programs, 2, 1), *arguments)
-        return Projection(B_copy, B_groups), Projection(C_copy, C_groups)
-
-    def floats(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.float32, device=self.device)
+            grid = batch * most_groups * ceil_div(length, steps), 2
+            record.launch(time_major_kernel, grid, *arguments, batch, length, N, states, steps)
+        return projections
 
     def summarise(self, kernel: Any, unread: Tensor, *arguments: Any) -> Summaries:
         """Run a summary kernel if time is split. If not, any float32 tensor can stand in."""
         if not self.split:
             return Summaries(unread, unread)
-        dim, N = self.problem.dim, self.problem.N
-        summaries = Summaries(self.floats(self.pieces, N, dim), self.floats(self.pieces, dim))
+        dim, N, empty = self.problem.dim, self.problem.N, self.record.empty
+        summaries = Summaries(empty(self.pieces, N, dim), empty(self.pieces, dim))
         self._launch(kernel, (*arguments, summaries), 0, self.schedule.blocks, summary=True)
         return summaries
 
@@ -96,7 +101,7 @@ class Launcher:
     def _launch(
         self, kernel: Any, arguments: tuple[Any, ...], first_block: int, blocks: int, summary: bool
     ) -> None:
-        sizes, _, _, config, summary_config, options, _ = self.schedule
+        sizes, _, _, config, summary_config, options = self.schedule
         shared = sizes, self.sequences, first_block, blocks, summary_config if summary else config
-        grid = self.pieces * self.spans * blocks, 1, 1
-        self.schedule.start(kernel, grid, self.operands, *arguments, *shared, **options)
+        grid = (self.pieces * self.spans * blocks,)
+        self.record.launch(kernel, grid, self.operands, *arguments, *shared, **options)

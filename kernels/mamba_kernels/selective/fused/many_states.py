@@ -45,20 +45,17 @@ def _add(total: Tensor | None, part: Tensor | None) -> Any:
     return part if total is None else total if part is None else total.add_(part)
 
 
-def forward(
-    inputs: Inputs, softplus: bool, rule: str, saved: Tensor | None
-) -> tuple[Tensor, Tensor]:
+def forward(inputs: Inputs, softplus: bool, rule: str, save: bool) -> tuple[Tensor, Tensor, Any]:
     total: Any = None
-    last_states = []
-    saved = None if saved is None else saved.view(-1, *inputs.A.shape[::-1])
-    for states, block in _blocks(inputs):
-        own = None if saved is None else saved[:, states].contiguous()
-        out, last_state = passes.forward(block, softplus, rule, own)
-        if saved is not None and own is not None:
-            saved[:, states] = own
+    last_states, saved = [], []
+    for _, block in _blocks(inputs):
+        out, last_state, own = passes.forward(block, softplus, rule, save)
         total = _add(total, out)
         last_states.append(last_state)
-    return torch.empty_like(inputs.u).copy_(total), torch.cat(last_states, -1)
+        if save:
+            saved.append(own.view(-1, *block.A.shape[::-1]))
+    out = torch.empty_like(inputs.u).copy_(total)
+    return out, torch.cat(last_states, -1), torch.cat(saved, 1).flatten() if save else None
 
 
 def backward(

@@ -1,65 +1,25 @@
 """The two passes: allocate the results, launch the kernels, add up what they leave in parts."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._devices import on_device
+from ..._recording import Recording, play
 from ..inputs import Gradients, Inputs
-from .arguments import GradientBuffers, Projection
+from .arguments import GradientBuffers, Projection, saved_shape
 from .backward_kernels import backward_kernel, summarise_backward_kernel
 from .forward_kernels import forward_kernel, summarise_forward_kernel
-from .launcher import Launcher, contiguous, strided
-from .plan import Plan
+from .launcher import Launcher, groups_of, strided
+from .plan import Plan, ceil_div, power_of_two
+from .totals import totals_kernel
 
 
 def forward(
-    inputs: Inputs, softplus: bool, rule: str, saved: Tensor | None, plan: Plan | None = None
-) -> tuple[Tensor, Tensor]:
-    """Gives out and the last state, and fills `saved` if there is one."""
-    with on_device(inputs.u.device):
-        launch = Launcher(inputs, softplus, rule, False, plan, saved)
-        out = torch.empty_like(inputs.u)
-        last_state = launch.floats(launch.sequences, *inputs.A.shape)
-        summaries = launch.summarise(summarise_forward_kernel, last_state)
-        initial_state = contiguous(inputs.initial_state)
-        launch(forward_kernel, initial_state, summaries, strided(out), last_state, saved)
-    return out, last_state
-
-
-def _sum_pieces(parts: Tensor | None, like: Tensor | None) -> Any:
-    if parts is None or like is None:
-        return None
-    total = parts.sum(0)
-    return total if like.dtype == total.dtype else total.to(like.dtype)
-
-
-class _ProjectionGradient:
-    """Where the kernel adds up dB or dC, and how that becomes the gradient."""
-
-    def __init__(self, x: Tensor, launch: Launcher) -> None:
-        self.x, self.block_sums = x, None
-        if x.ndim == 2:
-            self.total = launch.floats(launch.pieces, *x.shape)
-            self.target = Projection(self.total, None)
-            return
-        batch, groups, N, length = x.shape
-        self.total = torch.zeros(batch, groups, length, N, dtype=torch.float32, device=x.device)
-        self.target = Projection(self.total, groups)
-        if launch.ordered:
-            blocks = launch.spans * launch.schedule.wave
-            self.block_sums = launch.floats(batch, blocks, length, N)
-            self.target = Projection(self.block_sums, blocks)
-
-    def collect_wave(self) -> None:
-        if self.block_sums is not None:
-            self.total += self.block_sums.unflatten(1, (self.x.shape[1], -1)).sum(2)
-
-    def result(self) -> Tensor:
-        if self.x.ndim == 2:
-            return _sum_pieces(self.total, self.x)
-        return self.x.new_empty(self.x.shape).copy_(self.total.mT)
+    inputs: Inputs, softplus: bool, rule: str, save: bool, plan: Plan | None = None
+) -> list[Any]:
+    """Gives out, the last state, and the saved states or None."""
+    return play(record_forward, inputs, softplus, rule, save, plan)
 
 
 def backward(
@@ -73,31 +33,105 @@ def backward(
     plan: Plan | None = None,
 ) -> tuple[Gradients, Tensor | None]:
     """Gives every gradient, and out again if `recompute_out`."""
-    u, delta, A, B, C, D, z, delta_bias, initial_state, _ = inputs
-    with on_device(u.device):
-        launch = Launcher(
-            inputs, softplus, rule, True, plan, saved, dout, dlast_state, recompute_out
-        )
-        summaries = launch.summarise(summarise_backward_kernel, saved, strided(dout))
-        du, ddelta = torch.empty_like(u), torch.empty_like(delta)
-        dz = None if z is None else torch.empty_like(z)
-        out = torch.empty_like(u) if recompute_out else None
-        dh0 = None if initial_state is None else initial_state.new_empty(initial_state.shape)
-        dB, dC = _ProjectionGradient(B, launch), _ProjectionGradient(C, launch)
-        dA, dD, dbias = (
-            None if x is None else launch.floats(launch.pieces, *x.shape)
-            for x in (A, D, delta_bias)
-        )
-        buffers = GradientBuffers(
-            strided(du), strided(ddelta), strided(dz), dA, dB.target, dC.target, dD, dbias, dh0
-        )
-        arguments = saved.contiguous(), strided(dout), contiguous(dlast_state), summaries, buffers
-        for first_block in range(0, launch.schedule.blocks, launch.schedule.wave):
-            launch(backward_kernel, *arguments, strided(out), first_block=first_block)
-            dB.collect_wave()
-            dC.collect_wave()
-    gradients = Gradients(
-        du, ddelta, _sum_pieces(dA, A), dB.result(), dC.result(), _sum_pieces(dD, D), dz,
-        _sum_pieces(dbias, delta_bias), dh0,
+    options = softplus, rule, recompute_out, torch.are_deterministic_algorithms_enabled(), plan
+    *gradients, out = play(record_backward, (*inputs, saved, dout, dlast_state), *options)
+    return Gradients(*gradients), out
+
+
+def record_forward(
+    record: Recording, softplus: bool, rule: str, save: bool, plan: Plan | None = None
+) -> list[Tensor | None]:
+    launch = Launcher(record, softplus, rule, plan)
+    inputs = launch.inputs
+    out, last_state = record.empty_like(inputs.u), record.empty(launch.sequences, *inputs.A.shape)
+    # Packed sequences leave some slots unused, and an operator's results must be repeatable.
+    allocate = record.empty if inputs.cu_seqlens is None else record.zeros
+    saved = allocate(*saved_shape(inputs)) if save else None
+
+    launch.prepare()
+    summaries = launch.summarise(summarise_forward_kernel, last_state)
+    initial_state = record.contiguous(inputs.initial_state)
+    launch(forward_kernel, initial_state, summaries, strided(out), last_state, saved)
+    return [out, last_state, saved]
+
+
+def record_backward(
+    record: Recording,
+    softplus: bool,
+    rule: str,
+    recompute_out: bool,
+    ordered: bool,
+    plan: Plan | None = None,
+) -> list[Tensor | None]:
+    launch = Launcher(record, softplus, rule, plan, backward=True, ordered=ordered)
+    u, delta, A, B, C, D, z, delta_bias, initial_state, _, saved, dout, dlast_state = record.inputs
+    saved, dlast_state = record.contiguous(saved), record.contiguous(dlast_state)
+    du, ddelta = record.empty_like(u), record.empty_like(delta)
+    dz = None if z is None else record.empty_like(z)
+    out = record.empty_like(u) if recompute_out else None
+    dh0 = _contiguous_like(record, initial_state)
+    dA, dD, dbias = (_sum_over_pieces(launch, x) for x in (A, D, delta_bias))
+    dB, dC = _projection_sum(launch, B), _projection_sum(launch, C)
+    buffers = GradientBuffers(
+        strided(du), strided(ddelta), strided(dz), dA.parts, Projection(dB.parts, dB.groups),
+        Projection(dC.parts, dC.groups), dD.parts, dbias.parts, dh0,
     )  # fmt: skip
-    return gradients, out
+
+    launch.prepare(*(x.parts if x.groups and not ordered else None for x in (dB, dC)))
+    summaries = launch.summarise(summarise_backward_kernel, saved, strided(dout))
+    arguments = saved, strided(dout), dlast_state, summaries, buffers, strided(out)
+    for first_block in range(0, launch.schedule.blocks, launch.schedule.wave):
+        launch(backward_kernel, *arguments, first_block=first_block)
+    _add_up(launch, dA, dB, dC, dD, dbias)
+    return [du, ddelta, dA.total, dB.total, dC.total, dD.total, dz, dbias.total, dh0, out]
+
+
+class _Sum(NamedTuple):
+    """A gradient that the backward kernel leaves in float32 parts, for `totals_kernel`."""
+
+    parts: Any = None  # (pieces, *total.shape), or for a varying B or C (batch, groups, L, N)
+    total: Any = None
+    groups: int | None = None  # The input's own, or a multiple of them if sums are ordered.
+
+
+def _contiguous_like(record: Recording, x: Tensor | None) -> Tensor | None:
+    return None if x is None else record.empty(*x.shape, dtype=x.dtype)
+
+
+def _sum_over_pieces(launch: Launcher, x: Tensor | None) -> _Sum:
+    if x is None:
+        return _Sum()
+    return _Sum(launch.record.empty(launch.pieces, *x.shape), _contiguous_like(launch.record, x))
+
+
+def _projection_sum(launch: Launcher, x: Tensor) -> _Sum:
+    groups, record, problem = groups_of(x), launch.record, launch.problem
+    if groups is None:
+        return _sum_over_pieces(launch, x)
+    allocate = record.empty
+    if problem.ordered:
+        groups = launch.spans * launch.schedule.wave
+        allocate = record.zeros if launch.schedule.config.adds else record.empty
+    parts = allocate(problem.batch, groups, problem.length, problem.N)
+    return _Sum(parts, _contiguous_like(record, x), groups)
+
+
+def _add_up(launch: Launcher, *sums: _Sum) -> None:
+    """Takes dA, dB, dC, dD and dbias."""
+    problem = launch.problem
+    rows_and_counts: list[int | None] = []
+    for x, own in zip(sums[1:3], (problem.B_groups, problem.C_groups), strict=True):
+        rows_and_counts += (
+            [problem.batch * own, x.groups // own] if own and x.groups else [None] * 2
+        )
+    states = power_of_two(problem.N)
+    steps = max((256 if problem.ordered else 1024) // states, 16)
+    parts = max(4096 // (steps * states), 1) if problem.ordered else 1
+    # Programs take tiles in turn, so any number of them is right, and this many fill the card.
+    largest = max(x.total.numel() for x in sums[:3])
+    grid = min(ceil_div(largest, 64), 4 * problem.multiprocessors), len(sums)
+    pairs = (None if x.total is None else (x.parts, x.total) for x in sums)
+    sizes = launch.pieces, problem.dim, problem.length, problem.N
+    launch.record.launch(
+        totals_kernel, grid, *pairs, *rows_and_counts, *sizes, parts, steps, states
+    )

@@ -28,8 +28,8 @@ def check_offsets_kernel(
 
 @triton.jit
 def _copy_tile(
-    source: tl.tensor, strides: tl.tuple, target: tl.tensor, groups: tl.tensor, batch: tl.tensor,
-    length: tl.tensor, N: tl.constexpr, STATES: tl.constexpr, STEPS: tl.constexpr,
+    source: tl.tensor, strides: tl.tuple, target: tl.tensor, zeros: tl.tensor, groups: tl.tensor,
+    batch: tl.tensor, length: tl.tensor, N: tl.constexpr, STATES: tl.constexpr, STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
     program, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(length, STEPS)
     row, t = program // tiles, program % tiles * STEPS + tl.arange(0, STEPS)[:, None]
@@ -39,20 +39,23 @@ def _copy_tile(
         mask = (t < length) & (n < N)
         values = tl.load(first + n * strides[2] + t * strides[3], mask=mask)
         tl.store(target + (row * length + t) * N + n, values.to(tl.float32), mask=mask)
+        if zeros is not None:
+            tl.store(zeros + (row * length + t) * N + n, 0.0, mask=mask)
 
 
 @triton.jit(do_not_specialize=["batch", "length"])
 def time_major_kernel(
-    B: tl.tensor, B_strides: tl.tuple, B_copy: tl.tensor, B_groups: tl.tensor,
-    C: tl.tensor, C_strides: tl.tuple, C_copy: tl.tensor, C_groups: tl.tensor,
+    B: tl.tensor, B_strides: tl.tuple, B_copy: tl.tensor, dB: tl.tensor, B_groups: tl.tensor,
+    C: tl.tensor, C_strides: tl.tuple, C_copy: tl.tensor, dC: tl.tensor, C_groups: tl.tensor,
     batch: tl.tensor, length: tl.tensor, N: tl.constexpr, STATES: tl.constexpr, STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Copy B and C, where they vary, from (batch, groups, N, L) to float32 (batch, groups, L, N).
 
     Every block of channels reads them. Like this, a tile's share is one aligned run of memory
-    that needs no conversion, whatever the length, the strides and the dtype.
+    that needs no conversion, whatever the length, the strides and the dtype. If there is a dB or
+    a dC, it has the copy's shape, and is zeroed.
     """
     if B_groups is not None and tl.program_id(1) == 0:
-        _copy_tile(B, B_strides, B_copy, B_groups, batch, length, N, STATES, STEPS)
+        _copy_tile(B, B_strides, B_copy, dB, B_groups, batch, length, N, STATES, STEPS)
     if C_groups is not None and tl.program_id(1) == 1:
-        _copy_tile(C, C_strides, C_copy, C_groups, batch, length, N, STATES, STEPS)
+        _copy_tile(C, C_strides, C_copy, dC, C_groups, batch, length, N, STATES, STEPS)

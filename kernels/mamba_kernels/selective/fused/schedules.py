@@ -1,15 +1,12 @@
 """From a problem to its kernels' sizes, compile-time constants and compiler options."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from ..._devices import interpreting
-from ..._shortcuts import Relauncher
 from .arguments import CHUNK, Config, Sizes
 from .plan import Plan, Tile, ceil_div, plan_backward, plan_forward
 
@@ -19,7 +16,7 @@ LONGEST_OVER_MEAN = 8
 
 
 class Problem(NamedTuple):
-    """All that a launch depends on, apart from the tensors themselves."""
+    """All that a schedule depends on."""
 
     batch: int
     dim: int
@@ -33,8 +30,6 @@ class Problem(NamedTuple):
     multiprocessors: int
     backward: bool
     ordered: bool
-    device: torch.device
-    specialisations: tuple[Any, ...]  # Of every tensor and flag that a kernel will get.
 
 
 class Schedule(NamedTuple):
@@ -44,7 +39,6 @@ class Schedule(NamedTuple):
     config: Config
     summary_config: Config
     options: dict[str, Any]
-    start: Relauncher
 
 
 def _compiler_options(tile: Tile, zoh: bool) -> dict[str, Any]:
@@ -80,9 +74,8 @@ def _plan(problem: Problem, span: int) -> tuple[Plan, int]:
     return plan, waves
 
 
-@functools.lru_cache(maxsize=1024)
 def schedule(problem: Problem, plan: Plan | None) -> Schedule:
-    """Follow `plan`, or the rule if there is none. Cached, because host time counts."""
+    """Follow `plan`, or the rule if there is none."""
     _, dim, length, N, B_groups, C_groups, softplus, zoh = problem[:8]
     B_width, C_width = dim // (B_groups or 1), dim // (C_groups or 1)
     span = math.gcd(B_width, C_width)
@@ -92,12 +85,12 @@ def schedule(problem: Problem, plan: Plan | None) -> Schedule:
     config = Config(
         tile.steps, tile.folds, tile.states, lanes, tile.channels, tile.threads // lanes,
         tile.stages, CHUNK, N, softplus, zoh, length >= LONG, problem.ordered,
+        waves > 1 or not problem.ordered,
     )  # fmt: skip
     # A summary keeps nothing for later, so it has registers for more steps.
-    summary_config = config._replace(steps=max(tile.steps, 16), ordered=False)
+    summary_config = config._replace(steps=max(tile.steps, 16), ordered=False, adds=True)
     return Schedule(
         Sizes(dim, length, B_width, C_width, span, plan.segment), blocks,
         ceil_div(blocks, waves), Config(*map(tl.constexpr, config)),
         Config(*map(tl.constexpr, summary_config)), _compiler_options(tile, zoh),
-        Relauncher(problem.device),
     )  # fmt: skip

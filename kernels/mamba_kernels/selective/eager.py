@@ -1,0 +1,72 @@
+"""The fused scan for plain eager calls, with as little Python as possible.
+
+Arguments are checked once for each signature, and then the recorded launches are played back
+without the operators. Whatever is out of the ordinary is left to those.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mamba_kernels._recording import Recording
+from mamba_kernels._shortcuts import is_differentiating, is_watched, shortcut
+from mamba_kernels.selective import fused, operators
+from mamba_kernels.selective.autograd import Differentiated
+from mamba_kernels.selective.checks import check_inputs, choose_method
+from mamba_kernels.selective.fused.plan import MOST_STATES
+
+
+def forward(tensors: tuple[Any, ...], softplus: bool, rule: str, method: str) -> Any:
+    """`Inputs`, still unchecked, give (out, last_state, ...); or None, for the long way round."""
+    if method not in ("auto", "triton") or is_watched():
+        return None
+    differentiating = is_differentiating(*tensors)
+    run = shortcut(_check_and_record, tensors, softplus, rule, method, differentiating)
+    if run is None:
+        return None
+    if differentiating:
+        return _EagerScan.apply(run, (softplus, rule), *tensors)  # type: ignore[attr-defined]
+    return run(tensors)
+
+
+def _check_and_record(record: Recording, softplus: bool, rule: str, method: str, save: bool) -> Any:
+    inputs = check_inputs(*record.inputs)
+    if not operators.is_fused(inputs, choose_method(method, inputs)):
+        return None
+    # These need Python in every call: to read the offsets, and to add up blocks of states.
+    if inputs.A.shape[1] > MOST_STATES or (
+        inputs.cu_seqlens is not None and inputs.cu_seqlens.is_cpu
+    ):
+        return None
+    return fused.load_passes().record_forward(record, softplus, rule, save)
+
+
+class _EagerScan(Differentiated):
+    @staticmethod
+    def forward(ctx: Any, run: Any, options: tuple, *tensors: Any) -> tuple[Tensor, Tensor]:
+        out, last_state, saved = run(tensors)
+        ctx.save_for_backward(*tensors, saved)
+        ctx.options = options
+        ctx.set_materialize_grads(False)
+        return out, last_state
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlast_state: Tensor | None) -> Any:
+        kept = ctx.saved_tensors
+        tensors = *kept, torch.zeros_like(kept[0]) if dout is None else dout, dlast_state
+        run = None
+        if not torch.is_grad_enabled() and not is_watched():
+            ordered = torch.are_deterministic_algorithms_enabled()
+            record = fused.load_passes().record_backward
+            run = shortcut(record, tensors, *ctx.options, False, ordered)
+        gradients = _by_operator(tensors, *ctx.options) if run is None else run(tensors)[:-1]
+        return None, None, *gradients, None
+
+
+def _by_operator(tensors: tuple[Any, ...], softplus: bool, rule: str) -> tuple[Any, ...]:
+    *given, saved, dout, dlast_state = tensors
+    inputs = check_inputs(*given)
+    g, _ = operators.backward(inputs, softplus, rule, "triton", saved, dout, dlast_state, False)
+    # The checks may have given B and C an axis of groups.
+    return g._replace(B=g.B.view_as(given[3]), C=g.C.view_as(given[4]))
