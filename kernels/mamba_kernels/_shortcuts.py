@@ -40,10 +40,10 @@ def is_watched() -> bool:
 
 def plain_signature(tensors: tuple[Any, ...]) -> Hashable:
     """Their `signature`, if each is None or a tensor that a kernel can read as it is."""
-    if tensors[0] is None or not _PLAIN_TYPES.issuperset(map(type, tensors)):
+    if not _PLAIN_TYPES.issuperset(map(type, tensors)) or tensors[0] is None or tensors[0].is_meta:
         return None
     for x in tensors:  # The memory of such a tensor does not hold its values.
-        if x is not None and (x.is_meta or x.is_neg() or x.is_conj() or x._is_zerotensor()):
+        if x is not None and (x.is_neg() or x.is_conj() or x._is_zerotensor()):
             return None
     try:
         return signature(tensors)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from mamba_kernels._recording import play
 from mamba_kernels._shortcuts import below_autograd, is_differentiating, is_watched, shortcut
@@ -108,17 +109,18 @@ class _TransformableScan(torch.autograd.Function):
         return differentiable_scan(a, tokens, dh0, ctx.dim, ctx.reverse, ctx.method).to(h.dtype)
 
 
-class _EagerScan(torch.autograd.Function):
-    """The Triton scan without its operator. The last argument is the playback to run."""
+class _EagerScan(_SingleLevelFunction):
+    """The Triton scan without its operator. Its base skips the handling of torch.func."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
+        """The playback to run comes last."""
         (h,) = inputs[-1](inputs[:3])
         _save(ctx, inputs[:-1], h)
         return h
 
     @staticmethod
-    def backward(ctx: Any, dh: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, dh: Tensor) -> Any:
         return *_backward(ctx, dh), None
 
 
@@ -144,8 +146,9 @@ def differentiable_scan(*inputs: Any) -> Tensor:
         tensors, record = inputs[:3], dispatch.triton_launch().forward
         run = shortcut(record, tensors, *inputs[3:5], dispatch.states_dtype(*tensors))
         if run is not None:
-            differentiating = is_differentiating(*tensors)
-            return _EagerScan.apply(*inputs, run) if differentiating else run(tensors)[0]
+            if is_differentiating(*tensors):
+                return _EagerScan.apply(*inputs, run)  # type: ignore[attr-defined]
+            return run(tensors)[0]
     if forward_ad._current_level >= 0:
         _refuse_lost_tangents()
     if torch.compiler.is_compiling():

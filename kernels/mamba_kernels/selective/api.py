@@ -81,15 +81,17 @@ def selective_scan(
     softplus = check_flag("delta_softplus", delta_softplus)
     return_last_state = check_flag("return_last_state", return_last_state)
     tensors = u, delta, A, B, C, D, z, delta_bias, initial_state, cu_seqlens
-    results = eager.forward(tensors, softplus, rule, method)
-    if results is None:
-        inputs = check_inputs(*tensors)
-        method = choose_method(method, inputs)
-        if method in ("triton", "chunked"):
-            results = operators.forward(inputs, softplus, rule, method, False)
-        else:
-            results = definition(inputs, softplus, rule, method)
-    return (results[0], results[1]) if return_last_state else results[0]
+    result = eager.forward(tensors, softplus, rule, method, return_last_state)
+    if result is not None:
+        return result
+
+    inputs = check_inputs(*tensors)
+    method = choose_method(method, inputs)
+    if method in ("triton", "chunked"):
+        out, last_state, _ = operators.forward(inputs, softplus, rule, method, False)
+    else:
+        out, last_state = definition(inputs, softplus, rule, method)
+    return (out, last_state) if return_last_state else out
 
 
 selective_scan_fn = selective_scan

@@ -17,20 +17,25 @@ from mamba_kernels.selective.checks import check_inputs, choose_method
 from mamba_kernels.selective.fused.plan import MOST_STATES
 
 
-def forward(tensors: tuple[Any, ...], softplus: bool, rule: str, method: str) -> Any:
-    """`Inputs`, still unchecked, give (out, last_state, ...); or None, for the long way round."""
+def forward(
+    tensors: tuple[Any, ...], softplus: bool, rule: str, method: str, return_last_state: bool
+) -> Any:
+    """From `Inputs`, still unchecked, to what `selective_scan` returns; or None, if it cannot."""
     if method not in ("auto", "triton") or is_watched():
         return None
-    differentiating = is_differentiating(*tensors)
-    run = shortcut(_check_and_record, tensors, softplus, rule, method, differentiating)
+    save = is_differentiating(*tensors)
+    run = shortcut(_check_and_record, tensors, softplus, rule, method, return_last_state, save)
     if run is None:
         return None
-    if differentiating:
-        return _EagerScan.apply(run, (softplus, rule), *tensors)  # type: ignore[attr-defined]
-    return run(tensors)
+    if save:
+        return _EagerScan.apply((run, softplus, rule), *tensors)  # type: ignore[attr-defined]
+    out, last_state, _ = run(tensors)
+    return out if last_state is None else (out, last_state)
 
 
-def _check_and_record(record: Recording, softplus: bool, rule: str, method: str, save: bool) -> Any:
+def _check_and_record(
+    record: Recording, softplus: bool, rule: str, method: str, last: bool, save: bool
+) -> Any:
     inputs = check_inputs(*record.inputs)
     if not operators.is_fused(inputs, choose_method(method, inputs)):
         return None
@@ -39,20 +44,21 @@ def _check_and_record(record: Recording, softplus: bool, rule: str, method: str,
         inputs.cu_seqlens is not None and inputs.cu_seqlens.is_cpu
     ):
         return None
-    return fused.load_passes().record_forward(record, softplus, rule, save)
+    out, last_state, saved = fused.load_passes().record_forward(record, softplus, rule, save)
+    return out, last_state if last else None, saved
 
 
 class _EagerScan(Differentiated):
     @staticmethod
-    def forward(ctx: Any, run: Any, options: tuple, *tensors: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, call: tuple, *tensors: Any) -> Any:
+        run, *ctx.options = call
         out, last_state, saved = run(tensors)
         ctx.save_for_backward(*tensors, saved)
-        ctx.options = options
         ctx.set_materialize_grads(False)
-        return out, last_state
+        return out if last_state is None else (out, last_state)
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlast_state: Tensor | None) -> Any:
+    def backward(ctx: Any, dout: Tensor | None, dlast_state: Tensor | None = None) -> Any:
         kept = ctx.saved_tensors
         tensors = *kept, torch.zeros_like(kept[0]) if dout is None else dout, dlast_state
         run = None
@@ -61,7 +67,7 @@ class _EagerScan(Differentiated):
             record = fused.load_passes().record_backward
             run = shortcut(record, tensors, *ctx.options, False, ordered)
         gradients = _by_operator(tensors, *ctx.options) if run is None else run(tensors)[:-1]
-        return None, None, *gradients, None
+        return None, *gradients, None
 
 
 def _by_operator(tensors: tuple[Any, ...], softplus: bool, rule: str) -> tuple[Any, ...]:
