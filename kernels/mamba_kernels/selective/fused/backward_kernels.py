@@ -25,27 +25,17 @@ class Totals(NamedTuple):
 
 
 @triton.jit
-def load_dy(x: Operands, dout: Strided, piece: Piece, t: tl.tensor) -> tl.tensor:
-    """out = y silu(z), so dy = dout silu(z)."""
-    dy = memory.load(dout, piece, t)
-    if x.z is not None:
-        z = memory.load(x.z, piece, t)
-        dy *= z * math.sigmoid(z)
-    return dy
-
-
-@triton.jit
 def gate_backward(
-    x: Operands, y: tl.tensor, dout: Strided, dz: Strided, out: Strided, piece: Piece, t: tl.tensor
-) -> None:
-    """dz = dout y silu'(z). With y at hand, a caller that did not keep `out` gets it back free."""
+    x: Operands, dout: Strided, piece: Piece, t: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """out = y gate, with gate = silu(z). Gives dy = dout gate, dz / y = dout silu'(z), the gate."""
+    dy = memory.load(dout, piece, t)
+    dz_over_y, gate = dy, tl.full(dy.shape, 1.0, tl.float32)
     if x.z is not None:
         z = memory.load(x.z, piece, t)
-        gate = math.sigmoid(z)
-        memory.store(dz, piece, t, memory.load(dout, piece, t) * y * gate * (1 + z * (1 - gate)))
-        y *= z * gate
-    if out is not None:
-        memory.store(out, piece, t, y)
+        sigmoid = math.sigmoid(z)
+        dz_over_y, gate = dy * sigmoid * (1 + z * (1 - sigmoid)), z * sigmoid
+    return dy * gate, dz_over_y, gate
 
 
 @triton.jit
@@ -60,11 +50,7 @@ def add_projection_gradient(
         # Atomic additions land in any order. For the same bits each time, every block of
         # channels has a sum of its own, and a later kernel adds those up.
         whose = piece.block if K.ordered else group
-        pointers, mask = memory.projection_tile(target, whose, piece, t, piece.n, K)
-        if K.adds:
-            tl.atomic_add(pointers, sum_over_channels(terms, K), mask=mask, sem="relaxed")
-        else:
-            tl.store(pointers, sum_over_channels(terms, K), mask=mask)
+        memory.store_projection(target, whose, piece, t, sum_over_channels(terms, K), K)
     return total
 
 
@@ -75,7 +61,8 @@ def backward_tile(
     skip: tl.tensor, piece: Piece, t: tl.tensor, K: tl.constexpr,
 ) -> tuple[tl.tensor, Totals]:  # fmt: skip
     """One tile's gradients, from the state h before it and the carry from the tile after it."""
-    u, dy = memory.load(x.u, piece, t), load_dy(x, dout, piece, t)
+    u = memory.load(x.u, piece, t)
+    dy, dz_over_y, gate = gate_backward(x, dout, piece, t)
     delta, raw_delta = memory.load_delta(x, bias, piece, t, K)
     B = memory.load_projection(x.B, piece.B_group, piece, t, K)
     C = memory.load_projection(x.C, piece.C_group, piece, t, K)
@@ -100,7 +87,10 @@ def backward_tile(
     if K.softplus:
         ddelta *= math.sigmoid(raw_delta)
     ddelta = tl.where(memory.inside(piece, t), ddelta, 0.0)
-    gate_backward(x, y, dout, grads.z, out, piece, t)
+    if x.z is not None:
+        memory.store(grads.z, piece, t, y * dz_over_y)
+    if out is not None:  # A caller that did not keep the output gets it back free.
+        memory.store(out, piece, t, y * gate)
     memory.store(grads.delta, piece, t, ddelta)
     memory.store(grads.u, piece, t, ddrive * delta + dy * skip)
     return carry, Totals(dA, dB, dC, totals.D + dy * u, totals.delta_bias + ddelta)
@@ -185,7 +175,7 @@ def summarise_backward_kernel(
         for i in tl.range(0, tiles, num_stages=K.stages):
             t = memory.steps_from(piece.start + (tiles - 1 - i) * K.steps, K.steps)
             delta, _ = memory.load_delta(x, bias, piece, t, K)
-            dy = load_dy(x, dout, piece, t)
+            dy, _, _ = gate_backward(x, dout, piece, t)
             C = memory.load_projection(x.C, piece.C_group, piece, t, K)
             a = tl.exp2(for_each_state(delta, K) * rate)
             _, _, carry = scan_tile_backward(a, C * for_each_state(dy, K), carry)

@@ -84,7 +84,9 @@ def sum_over_states(x: tl.tensor, K: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def sum_over_channels(x: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """A tile -> (steps, states), in the same way."""
+    """A tile -> (steps, n), in the same way. A thread ends with a run of n, to add at once."""
+    RUN: tl.constexpr = max(min(K.steps * K.states // (K.across * K.lanes), K.states, 4), 1)
     x = tl.reshape(tl.sum(x, 1), [K.steps, K.states // K.across, K.across, K.lanes])
-    x = tl.sum(tl.permute(x, (3, 1, 0, 2)), 0)
-    return tl.reshape(tl.permute(x, (1, 0, 2)), [K.steps, K.states])
+    x = tl.reshape(tl.permute(x, (0, 2, 1, 3)), [K.steps, K.states // RUN, RUN, K.lanes])
+    x = tl.sum(tl.permute(x, (3, 2, 0, 1)), 0)
+    return tl.reshape(tl.permute(x, (1, 2, 0)), [K.steps, K.states])

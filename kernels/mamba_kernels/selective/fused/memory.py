@@ -122,13 +122,12 @@ def load_rate(A: tl.tensor, piece: Piece, K: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def projection_tile(
-    x: Projection, group: tl.tensor, piece: Piece, t: tl.tensor, n: tl.tensor, K: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """(steps, states) pointers into a (batch, groups, L, N) tensor, and their mask."""
+def _projection_tile(
+    x: Projection, group: tl.tensor, piece: Piece, t: tl.tensor, K: tl.constexpr
+) -> tl.tensor:
+    """(steps, states) pointers into a (batch, groups, L, N) tensor."""
     first = x.data + (piece.batch * x.groups + group) * piece.length * K.N
-    pointers = first + t.to(tl.int64) * K.N + n[None, :]
-    return pointers, (t >= piece.begin) & (t < piece.end) & (n < K.N)[None, :]
+    return first + t.to(tl.int64) * K.N + tl.arange(0, K.states)[None, :]
 
 
 @triton.jit
@@ -139,5 +138,22 @@ def load_projection(
     if x.groups is None:
         return load_matrix(x.data, 0, piece, K)
     else:
-        pointers, mask = projection_tile(x, group, piece, t, tl.arange(0, K.states), K)
+        mask = (t >= piece.begin) & (t < piece.end) & (tl.arange(0, K.states) < K.N)[None, :]
+        pointers = _projection_tile(x, group, piece, t, K)
         return for_each_channel(tl.load(pointers, mask=mask, other=0.0), K)
+
+
+@triton.jit
+def store_projection(
+    x: Projection, group: tl.tensor, piece: Piece, t: tl.tensor, sums: tl.tensor, K: tl.constexpr
+) -> None:
+    """Write (steps, states) of dB or dC; or add them atomically, if others write there too."""
+    real_t, real_n = (t >= piece.begin) & (t < piece.end), (tl.arange(0, K.states) < K.N)[None, :]
+    if K.adds:
+        # A masked atomic compiles to a branch, which nothing may be scheduled across. It is
+        # quicker for steps outside the sequence to add zero to a place that exists.
+        pointers = _projection_tile(x, group, piece, tl.minimum(t, piece.length - 1), K)
+        sums = tl.where(real_t, sums, 0.0)
+        tl.atomic_add(pointers, sums, mask=real_n if K.states > K.N else None, sem="relaxed")
+    else:
+        tl.store(_projection_tile(x, group, piece, t, K), sums, mask=real_t & real_n)
