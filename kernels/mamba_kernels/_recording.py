@@ -30,7 +30,7 @@ from mamba_kernels._playback import (
 ALIGNMENT = 512  # Bytes, as PyTorch's own allocations have.
 MOST_RECORDINGS = 4096  # Past this, all are forgotten, and made again as they are needed.
 
-_playbacks: dict[Hashable, Any] = {}
+remembered: dict[Hashable, Any] = {}
 
 
 def play(record: Callable[..., Tensors], tensors: Tensors, *options: Hashable) -> list[Any]:
@@ -41,20 +41,20 @@ def play(record: Callable[..., Tensors], tensors: Tensors, *options: Hashable) -
 def playback(record: Callable, tensors: Tensors, described: Hashable, options: tuple) -> Any:
     """The `Playback` for tensors so described, or None if `record` declines by returning that."""
     key = record, options, described
-    found = _playbacks.get(key, key)
+    found = remembered.get(key, key)
     if found is key:
         recording = Recording(tensors)
         with on_device(recording.device):
             results = record(recording, *options)
             found = None if results is None else recording.finish(results)
-        if len(_playbacks) >= MOST_RECORDINGS:
+        if len(remembered) >= MOST_RECORDINGS:
             forget()
-        _playbacks[key] = found
+        remembered[key] = found
     return found
 
 
 def forget() -> None:
-    _playbacks.clear()
+    remembered.clear()
 
 
 def signature(tensors: Tensors) -> tuple[Any, ...]:

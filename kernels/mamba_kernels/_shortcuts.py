@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from mamba_kernels._recording import playback, signature
+from mamba_kernels._recording import playback, remembered, signature
 
 _PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter, type(None)])
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
+MOST_GUARDS = 4  # For calls that differ only in strides, dtypes or the like.
 
 
 def is_differentiating(*arguments: Any) -> bool:
@@ -56,5 +58,24 @@ def shortcut(record: Callable, tensors: tuple[Any, ...], *options: Hashable) -> 
 
     For a caller that is not watched. Autograd is that caller's business.
     """
+    types = tuple(map(type, tensors))
+    if not _PLAIN_TYPES.issuperset(types) or tensors[0] is None:
+        return None
+    # Most calls are like a recent one. PyTorch's guards see that faster than Python can read a
+    # signature. They compare all of it, and more, except the alignment.
+    present = [x for x in tensors if x is not None]
+    try:
+        key = record, options, types, present[0].shape, *[x.data_ptr() % 16 for x in present]
+    except RuntimeError:
+        return None
+    for guards, run in remembered.get(key, ()):
+        if guards.check(*present):
+            return run
+
     described = plain_signature(tensors)
-    return None if described is None else playback(record, tensors, described, options)
+    if described is None:
+        return None
+    run = playback(record, tensors, described, options)
+    guards = _TensorGuards(*present, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    remembered[key] = [(guards, run), *remembered.get(key, ())][:MOST_GUARDS]
+    return run
