@@ -8,23 +8,19 @@ element of u at most, whatever N is. The backward goes from the last chunk, rebu
 """
 
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mamba_kernels.selective.inputs import Gradients, Inputs
+from mamba_kernels.selective.layout import STATES, TIME, as_given, in_chunks
 from mamba_kernels.selective.packing import last_state_shape, read_offsets
-from mamba_kernels.selective.workspace import (
-    Workspace,
-    as_given,
-    during,
-    store,
-    times,
-    zoh_weight_slope,
-)
+from mamba_kernels.selective.tile import recur
+from mamba_kernels.selective.workspace import Workspace, window, zoh_weight_slope
 
+SPAN = 64  # steps: a few cache lines of each row
 CPU_TILE = 2**18  # elements: a few such tiles stay in cache
 ACCELERATOR_TILE = 2**24  # elements: enough work to hide the cost of a launch
 
@@ -36,7 +32,7 @@ def lengths(inputs: Inputs) -> tuple[int, int, int]:
     tile = CPU_TILE if inputs.u.is_cpu else ACCELERATOR_TILE
     chunk: Any = torch.sym_max(16, tile // torch.sym_max(1, batch * dim * N))
     interval: Any = chunk * torch.sym_max(1, (N + chunk - 1) // chunk)
-    return chunk, interval, interval * torch.sym_max(1, 64 // interval)
+    return chunk, interval, interval * torch.sym_max(1, SPAN // interval)
 
 
 def saved_shape(inputs: Inputs) -> tuple[int, ...]:
@@ -54,27 +50,32 @@ def forward(
     work = Workspace(inputs, softplus, rule, inner, chunk)
     out = torch.empty_like(inputs.u)
     saved = work.A.new_zeros(saved_shape(inputs) if save else (0,))
+    saved_states = _saved_states(work, saved, interval) if save else None
     last_state = work.A.new_empty(last_state_shape(inputs))
 
-    for rows, whole in _sequences(inputs):
-        carry = _state_rows(work, inputs.initial_state, rows)
+    for rows, whole, state_rows in _sequences(work):
+        carry = _state(work, inputs.initial_state, state_rows)
         for span in _cut(whole, span_length):
-            u, (delta, _) = work.load(inputs.u, span), work.load_delta(span)
-            B, C = during(work.B, span), during(work.C, span)
-            y = torch.empty_like(u)
-            for steps in _cut(slice(0, len(u)), chunk):
-                t = span.start + steps.start
-                if save and t > whole.start and (t - whole.start) % interval == 0:
-                    _saved_state(work, saved, t // interval).copy_(carry)
-                _, _, h = work.states(u[steps], delta[steps], during(B, steps), carry)
-                y[steps] = work.read_out(during(C, steps), h[1:])
-                carry = h[-1]
+            u, (delta, _) = work.load(inputs.u[rows, :, span]), work.load_delta(rows, span)
+            B, C = window(work.B, rows, span), window(work.C, rows, span)
+            ys: list[Tensor] = []
+            for u_chunk, delta_chunk, B_chunk, C_chunk in in_chunks(chunk, u, delta, B, C):
+                t = span.start + len(ys) * chunk
+                if (
+                    saved_states is not None
+                    and t > whole.start
+                    and (t - whole.start) % interval == 0
+                ):
+                    saved_states[t // interval, rows].copy_(carry)
+                *_, h = work.states(u_chunk, delta_chunk, B_chunk, carry)
+                ys.append(work.read_out(C_chunk, h.values))
+                carry.copy_(h.last)
+            y = torch.cat(ys, TIME)
             if work.D is not None:
                 y.addcmul_(work.D, u)
-            if inputs.z is not None:
-                y *= F.silu(work.load(inputs.z, span))
-            store(out, span, y)
-        last_state[rows] = carry.mT
+            z = None if inputs.z is None else inputs.z[rows, :, span].to(work.real)
+            _gate(work.layout.unload(y, out), z, out[rows, :, span])
+        work.layout.state(last_state[state_rows]).copy_(carry)
 
     return out, last_state, saved
 
@@ -92,23 +93,39 @@ def backward(
 ) -> tuple[Gradients, Tensor | None]:
     """Every gradient, and the output again if `recompute_out`."""
     chunk, interval, span_length = lengths(inputs)
-    work = Workspace(inputs, softplus, rule, inner, chunk)
+    work = Workspace(inputs, softplus, rule, inner, chunk, "g", "dA")
+    saved_states = _saved_states(work, saved, interval)
     sweep = _ReverseSweep(work, chunk, dout, recompute_out)
     dinitial_state = work.A.new_empty(last_state_shape(inputs))
 
-    for rows, whole in _sequences(inputs):
-        dcarry = _state_rows(work, dlast_state, rows).conj().resolve_conj()
+    for rows, whole, state_rows in _sequences(work):
+        dcarry = _state(work, dlast_state, state_rows).conj().resolve_conj()
         for span in reversed(_cut(whole, span_length)):
             carries = {
-                t - span.start: _saved_state(work, saved, t // interval)
+                (t - span.start) // chunk: saved_states[t // interval, rows]
                 for t in range(span.start, span.stop, interval)
             }
             if span.start == whole.start:
-                carries[0] = _state_rows(work, inputs.initial_state, rows)
-            dcarry = sweep.through_span(span, carries, dcarry)
-        dinitial_state[rows] = dcarry.mT
+                carries[0] = _state(work, inputs.initial_state, state_rows)
+            sweep.through_span(rows, span, carries, dcarry)
+        work.layout.state(dinitial_state[state_rows]).copy_(dcarry)
 
     return sweep.gradients(dinitial_state), sweep.out
+
+
+class _Chunk(NamedTuple):
+    """One chunk's views of what the backward reads, adds to (dB, dC) and fills in."""
+
+    u: Tensor
+    delta: Tensor
+    B: Tensor
+    C: Tensor
+    dread: Tensor  # the gradient of the sum of C h
+    dB: Tensor
+    dC: Tensor
+    y: Tensor
+    du: Tensor
+    ddelta: Tensor
 
 
 class _ReverseSweep:
@@ -124,93 +141,89 @@ class _ReverseSweep:
         self.du, self.ddelta = torch.empty_like(u), torch.empty_like(delta)
         self.dz = None if z is None else torch.empty_like(z)
         self.out = torch.empty_like(u) if recompute_out else None
+        self._needs_y = z is not None or recompute_out
         self.dB, self.dC = torch.zeros_like(work.B), torch.zeros_like(work.C)
-        self.dA = torch.zeros_like(work.scratch(chunk))  # summed over steps and batch at the end
-        self.dD = u.new_zeros(u.shape[1], dtype=work.real)
+        self.dA = work.memory["dA"].zero_()  # summed over rows and steps at the end
+        self.dD = u.new_zeros(work.layout.blocks, 1, 1, work.layout.width, dtype=work.real)
         self.ddelta_bias = torch.zeros_like(self.dD)
-        self._g = torch.empty_like(self.dA)
 
-    def through_span(self, span: slice, carries: dict[int, Tensor], dcarry: Tensor) -> Tensor:
-        """Take the gradient of a span's last state back to the state before the span.
+    def through_span(
+        self, rows: slice, span: slice, carries: dict[int, Tensor], dcarry: Tensor
+    ) -> None:
+        """Take `dcarry`, the gradient of a span's last state, back to the state before the span.
 
-        `carries` holds the states before some of its chunks, by their first step within the span.
+        `carries` holds the states before some of its chunks, by their index within the span.
         """
         work, inputs = self.work, self.work.inputs
-        u, (delta, raw_delta) = work.load(inputs.u, span), work.load_delta(span)
-        B, C, dB, dC = (during(M, span) for M in (work.B, work.C, self.dB, self.dC))
-        dout = work.load(self.dout, span)
-        z = None if inputs.z is None else work.load(inputs.z, span)
-        gate = None if z is None else F.silu(z)
-        dy = dout if gate is None else dout * gate
+        u, (delta, raw_delta) = work.load(inputs.u[rows, :, span]), work.load_delta(rows, span)
+        B, C, dB, dC = (window(M, rows, span) for M in (work.B, work.C, self.dB, self.dC))
+        dout = self.dout[rows, :, span].to(work.real)
+        z = None if inputs.z is None else inputs.z[rows, :, span].to(work.real)
+        dy = work.load(dout if z is None else F.silu(z).mul_(dout))
         dread = 2 * dy if work.dtype.is_complex else dy
+        y, du, ddelta = (torch.empty_like(u) for _ in range(3))
 
-        chunks = _cut(slice(0, len(u)), self.chunk)
-        for steps in chunks[:-1]:
-            if steps.stop not in carries:
-                carry = carries[steps.start]
-                _, _, h = work.states(u[steps], delta[steps], during(B, steps), carry)
-                carries[steps.stop] = h[-1].clone()
-
-        y, du, ddelta = torch.zeros_like(u), torch.empty_like(u), torch.empty_like(u)
-        needs_y = z is not None or self.out is not None
-        for steps in reversed(chunks):
-            carry = carries.pop(steps.start)
-            a, weight, h = work.states(u[steps], delta[steps], during(B, steps), carry)
-            if needs_y:
-                y[steps] = work.read_out(during(C, steps), h[1:])
-            work.add_products(during(dC, steps), h[1:], dread[steps])
-
-            # g[t] = C[t] dy[t] + a[t + 1] g[t + 1]
-            g = times(during(C, steps), dread[steps], out=self._g[: len(a)])
-            g[-1] += dcarry
-            work.recur(a[1:], g, reverse=True)
-            dcarry = a[0] * g[0]
-
-            work.add_products(during(dB, steps), g, weight * u[steps])
-            du[steps], ddelta[steps] = self._through_discretization(
-                g, a, weight, h[:-1], u[steps], delta[steps], during(B, steps)
-            )
+        views = in_chunks(self.chunk, u, delta, B, C, dread, dB, dC, y, du, ddelta)
+        chunks = [_Chunk(*chunk) for chunk in views]
+        for index, chunk in enumerate(chunks[:-1]):
+            if index + 1 not in carries:
+                *_, h = work.states(chunk.u, chunk.delta, chunk.B, carries[index])
+                carries[index + 1] = h.last.clone()
+        for index in reversed(range(len(chunks))):
+            self._through_chunk(chunks[index], carries.pop(index), dcarry)
 
         if work.D is not None:
-            y.addcmul_(work.D, u)
+            if self._needs_y:
+                y.addcmul_(work.D, u)
             du.addcmul_(work.D, dy)
-            self.dD += (dy * u).sum((0, 1, 2))
+            self.dD += u.mul_(dy).sum(TIME, keepdim=True).sum(0)
         if work.softplus:
-            ddelta *= torch.sigmoid(raw_delta)
-        self.ddelta_bias += ddelta.sum((0, 1, 2))
-        store(self.du, span, du)
-        store(self.ddelta, span, ddelta)
+            ddelta *= raw_delta.sigmoid_()
+        self.ddelta_bias += ddelta.sum(TIME, keepdim=True).sum(0)
+        unload = work.layout.unload
+        self.du[rows, :, span] = unload(du, self.du)
+        self.ddelta[rows, :, span] = unload(ddelta, self.ddelta)
+        if self._needs_y:
+            y = unload(y, self.du if z is None else z)
         if self.out is not None:
-            store(self.out, span, y if gate is None else y * gate)
+            _gate(y, z, self.out[rows, :, span])
         if self.dz is not None:
-            store(self.dz, span, torch.ops.aten.silu_backward(y.mul_(dout), z))
-        return dcarry
+            self.dz[rows, :, span] = torch.ops.aten.silu_backward(y.mul_(dout), z)
 
-    def _through_discretization(
-        self,
-        g: Tensor,
-        a: Tensor,
-        weight: Tensor,
-        h_before: Tensor,
-        u: Tensor,
-        delta: Tensor,
-        B: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        """du and ddelta for h = a h_before + weight B u. Adds to dA, and overwrites g."""
-        work, dA = self.work, self.dA[: len(g)]
+    def _through_chunk(self, chunk: _Chunk, carry: Tensor, dcarry: Tensor) -> None:
+        """Rebuild a chunk's states from `carry`, and take `dcarry` back through them."""
+        work, u, delta = self.work, chunk.u, chunk.delta
+        dA = self.dA[: u.shape[0], :, : u.shape[TIME]]
+        a, weight, weighted_u, h = work.states(u, delta, chunk.B, carry)
+        if self._needs_y:
+            chunk.y.copy_(work.read_out(chunk.C, h.values))
+        work.add_products(chunk.dC, h.values, chunk.dread)
+
+        # g[t] = C[t] dy[t] + a[t + 1] g[t + 1]
+        g = work.tile("g", u)
+        torch.mul(chunk.C, chunk.dread, out=g.values)
+        g.last.add_(dcarry)
+        recur(a, g, work.inner, reverse=True)
+
+        # Back through the token, weight u B.
+        work.add_products(chunk.dB, g.values, weighted_u)
         if work.rule == "zoh":
-            gB = times(B, g, out=work.scratch(len(g)))
-            du = (gB * weight).sum(2, keepdim=True)
-            ddelta = (gB * a).sum(2, keepdim=True) * u
-            dA.addcmul_(gB * u, zoh_weight_slope(delta, work.A, a, weight))
+            gB = work.times(chunk.B, g.values)
+            chunk.du.copy_((gB * weight).sum(STATES, keepdim=True).real)
+            dweight = (gB * a.values).sum(STATES, keepdim=True).real
+            dA.addcmul_(gB.mul_(u), zoh_weight_slope(delta, work.A, a.values, weight))
         else:
-            gB = work.sum_over_states(B, g)
-            du, ddelta = gB * delta, gB * u
+            dweight = work.sum_over_states(chunk.B, g.values).real
+            torch.mul(dweight, delta, out=chunk.du)
 
-        dexponent = g.mul_(a).mul_(h_before)  # the gradient of delta A
+        # Back through the gate: g becomes g a h_before, the gradient of the exponent, delta A.
+        dexponent = g.values.mul_(a.values)
+        dcarry.copy_(g.first)
+        g.first.mul_(carry)
+        g.later.mul_(h.earlier)
         dA.addcmul_(dexponent, delta)
-        ddelta += dexponent.mul_(work.A).sum(2, keepdim=True)
-        return du.real, ddelta.real
+        through_gate = dexponent.mul_(work.A).sum(STATES, keepdim=True).real
+        torch.addcmul(through_gate, dweight, u, out=chunk.ddelta)
 
     def gradients(self, dinitial_state: Tensor) -> Gradients:
         inputs = self.work.inputs
@@ -218,14 +231,24 @@ class _ReverseSweep:
         return Gradients(
             u=self.du,
             delta=self.ddelta,
-            A=_finish(self.dA.sum((0, 1)).T, inputs.A),
-            B=_finish(as_given(self.dB, inputs), inputs.B),
-            C=_finish(as_given(self.dC, inputs), inputs.C),
-            D=None if D is None else _finish(self.dD, D),
+            A=_finish(as_given(self.dA.sum(TIME, keepdim=True).sum(0), inputs.A), inputs.A),
+            B=_finish(as_given(self.dB, inputs.B), inputs.B),
+            C=_finish(as_given(self.dC, inputs.C), inputs.C),
+            D=None if D is None else _finish(self.dD.flatten(), D),
             z=self.dz,
-            delta_bias=None if delta_bias is None else _finish(self.ddelta_bias, delta_bias),
+            delta_bias=None
+            if delta_bias is None
+            else _finish(self.ddelta_bias.flatten(), delta_bias),
             initial_state=None if initial_state is None else _finish(dinitial_state, initial_state),
         )
+
+
+def _gate(y: Tensor, z: Tensor | None, out: Tensor) -> None:
+    """out = y silu(z). In the inputs' own layout, which spares z a transposition."""
+    if z is None:
+        out.copy_(y)
+    else:
+        torch.mul(y, F.silu(z), out=out)
 
 
 def _finish(derivative: Tensor, like: Tensor) -> Tensor:
@@ -234,25 +257,27 @@ def _finish(derivative: Tensor, like: Tensor) -> Tensor:
     return like.new_empty(like.shape).copy_(gradient)
 
 
-def _sequences(inputs: Inputs) -> list[tuple[slice, slice]]:
-    """Rows of the states, and steps: the whole batch at once, or each packed sequence alone."""
-    batch, _, L = inputs.u.shape
-    if inputs.cu_seqlens is None:
-        return [(slice(0, batch), slice(0, L))]
-    bounds = pairwise(read_offsets(inputs.cu_seqlens, L))
-    return [(slice(row, row + 1), slice(*bound)) for row, bound in enumerate(bounds)]
+def _sequences(work: Workspace) -> list[tuple[slice, slice, slice]]:
+    """Rows of the batch, their steps, and their rows of the states. Packed sequences go alone."""
+    batch, _, L = work.inputs.u.shape
+    if work.inputs.cu_seqlens is None:
+        return [(rows, slice(0, L), rows) for rows in _cut(slice(0, batch), work.layout.rows)]
+    bounds = pairwise(read_offsets(work.inputs.cu_seqlens, L))
+    return [(slice(0, 1), slice(*bound), slice(i, i + 1)) for i, bound in enumerate(bounds)]
 
 
-def _cut(steps: slice, length: int) -> list[slice]:
-    starts = range(steps.start, steps.stop, length)
-    return [slice(start, min(start + length, steps.stop)) for start in starts]
+def _cut(whole: slice, length: int) -> list[slice]:
+    starts = range(whole.start, whole.stop, length)
+    return [slice(start, min(start + length, whole.stop)) for start in starts]
 
 
-def _state_rows(work: Workspace, states: Tensor | None, rows: slice) -> Tensor:
-    """Some rows of (sequences, dim, N) states as (batch, N, dim); zeros for None."""
-    return work.A.new_zeros(work.state_shape) if states is None else states[rows].mT.to(work.dtype)
+def _state(work: Workspace, states: Tensor | None, rows: slice) -> Tensor:
+    """A copy of some rows of (sequences, dim, N) states, as one step of a tile; zeros for None."""
+    state = work.A.new_zeros(rows.stop - rows.start, *work.A.shape)
+    return state if states is None else state.copy_(work.layout.state(states[rows]))
 
 
-def _saved_state(work: Workspace, saved: Tensor, row: int) -> Tensor:
-    batch, N, dim = work.state_shape
-    return saved.narrow(0, row * batch * N * dim, batch * N * dim).view(batch, N, dim)
+def _saved_states(work: Workspace, saved: Tensor, interval: int) -> Tensor:
+    """Kept as (batch, N, dim), not in blocks: the backward may have other threads, and blocks."""
+    (batch, dim, L), N = work.inputs.u.shape, work.inputs.A.shape[1]
+    return work.layout.state(saved.view(L // interval + 1, batch, N, dim).mT)

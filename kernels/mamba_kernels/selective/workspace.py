@@ -1,12 +1,6 @@
 """What the chunked scan does to one chunk, in a few reused tiles that stay in cache.
 
-Time comes first and channels last, so that a step is one contiguous block and the sums over N
-add whole rows:
-
-    tiles (a, h, g)       (steps, batch, N, dim)
-    u, delta, z, y        (steps, batch, 1, dim)
-    A                     (N, dim)
-    B, C                  (steps, batch, N, groups, 1), or (N, dim, 1) when fixed
+The shapes are in `layout`.
 """
 
 import math
@@ -16,81 +10,73 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mamba_kernels.discretization import exprel
-from mamba_kernels.scans.api import scan
 from mamba_kernels.selective.inputs import Inputs
+from mamba_kernels.selective.layout import STATES, Layout
 from mamba_kernels.selective.precision import real_dtype, state_dtype, widen_matrix
-
-# Chunks are longer than this only when the state is small, and then a loop over steps would spend
-# its time in Python.
-LONGEST_LOOP = 64
+from mamba_kernels.selective.tile import Tile, recur
 
 
 class Workspace:
-    """One call's parameters in the layout above, and its tiles."""
+    """One call's parameters, and its tiles: a, h, scratch and any other `names`."""
 
-    def __init__(self, inputs: Inputs, softplus: bool, rule: str, inner: str, steps: int) -> None:
+    def __init__(
+        self, inputs: Inputs, softplus: bool, rule: str, inner: str, steps: int, *names: str
+    ) -> None:
         self.inputs, self.softplus, self.rule, self.inner = inputs, softplus, rule, inner
         self.real, self.dtype = real_dtype(inputs), state_dtype(inputs)
-        self.A = inputs.A.to(self.dtype).T.contiguous()
+        self.layout = layout = Layout(inputs)
+        self.A, self.B, self.C = (
+            layout.matrix(widen_matrix(M, inputs)) for M in (inputs.A, inputs.B, inputs.C)
+        )
+        self.D, self._delta_bias = (
+            None if x is None else layout.matrix(x.to(self.real)[:, None])
+            for x in (inputs.D, inputs.delta_bias)
+        )
         self._A_log2e = self.A * math.log2(math.e)
-        self.B, self.C = (_time_first(widen_matrix(M, inputs)) for M in (inputs.B, inputs.C))
-        self.D = None if inputs.D is None else inputs.D.to(self.real)
         # A GPU may round a matrix product to TF32, and a CPU that has been told to, to bf16.
         precision = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
         exact = self.A.is_cpu and precision in ("none", "ieee")
         self._exact_products = exact and not self.dtype.is_complex
 
-        batch, _, L = inputs.u.shape
-        self.state_shape = (batch, *self.A.shape)
-        self._a = self.A.new_empty(min(steps, L), *self.state_shape)
-        self._h = self.A.new_empty(min(steps, L) + 1, *self.state_shape)
-        self._scratch = torch.empty_like(self._a)
+        names = ("a", "h", "scratch", *names)
+        shape = (layout.rows, layout.blocks, min(steps, inputs.u.shape[2]), *self.A.shape[STATES:])
+        self.memory = {name: self.A.new_empty(shape) for name in names}
+        self._tiles: dict[tuple[str, torch.Size], Tile] = {}
 
-    def load(self, x: Tensor, span: slice) -> Tensor:
-        """A span of a (batch, dim, L) tensor, time first. May be a view: never write to it."""
-        x = x[:, :, span]
-        batch, dim, steps = x.shape
-        # Gather time-last rows first: PyTorch transposes a dense matrix in blocks, far faster.
-        x = x.contiguous().flatten(0, 1).T if x.stride(2) == 1 else x.permute(2, 0, 1)
-        return x.contiguous().view(steps, batch, 1, dim).to(self.real)
+    def tile(self, name: str, like: Tensor) -> Tile:
+        """A contiguous tile with the rows and steps of `like`, at the start of its memory."""
+        key = name, like.shape[:STATES]
+        if key not in self._tiles:
+            shape = (*like.shape[:STATES], *self.A.shape[STATES:])
+            self._tiles[key] = Tile(self.memory[name].view(-1)[: math.prod(shape)].view(shape))
+        return self._tiles[key]
 
-    def load_delta(self, span: slice) -> tuple[Tensor, Tensor]:
+    def load(self, x: Tensor) -> Tensor:
+        """A copy of a (batch, dim, steps) tensor, laid out and widened."""
+        return self.layout.load(x, self.real)
+
+    def load_delta(self, rows: slice, span: slice) -> tuple[Tensor, Tensor]:
         """The step sizes, and what they were before the softplus."""
-        raw = self.load(self.inputs.delta, span)
-        if self.inputs.delta_bias is not None:
-            raw = raw + self.inputs.delta_bias.to(self.real)
+        raw = self.load(self.inputs.delta[rows, :, span])
+        if self._delta_bias is not None:
+            raw += self._delta_bias
         return F.softplus(raw) if self.softplus else raw, raw
-
-    def scratch(self, steps: int) -> Tensor:
-        return self._scratch[:steps]
 
     def states(
         self, u: Tensor, delta: Tensor, B: Tensor, carry: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The gates, B_bar / B, and the states with the carry as row 0, until the next call."""
-        a, h = self._a[: len(u)], self._h[: len(u) + 1]
-        h[0] = carry
+    ) -> tuple[Tile, Tensor, Tensor, Tile]:
+        """a, weight, weight u and h, for h = a h_before + weight u B, until the next call."""
+        a, h = self.tile("a", u), self.tile("h", u)
         if self.dtype.is_complex:
-            torch.mul(delta, self.A, out=a).exp_()
+            torch.mul(delta, self.A, out=a.values).exp_()
         else:
-            torch.mul(delta, self._A_log2e, out=a).exp2_()  # faster than exp
-        weight = delta
-        if self.rule == "zoh":
-            weight = exprel(delta * self.A) * delta
-        times(B, weight * u, out=h[1:])
-        self.recur(a, h)
-        return a, weight, h
-
-    def recur(self, a: Tensor, h: Tensor, reverse: bool = False) -> None:
-        """In place, h[t + 1] += a[t] h[t] upwards, or h[t] += a[t] h[t + 1] downwards."""
-        if self.inner == "triton" or len(a) > LONGEST_LOOP:
-            first, rest = (h[-1], h[:-1]) if reverse else (h[0], h[1:])
-            rest.copy_(scan(a, rest, first, dim=0, reverse=reverse, method=self.inner))
-            return
-        order = -1 if reverse else 1
-        rows = h.unbind()[::order]
-        for gate, before, after in zip(a.unbind()[::order], rows, rows[1:], strict=False):
-            after.addcmul_(gate, before)
+            torch.mul(delta, self._A_log2e, out=a.values).exp2_()  # faster than exp
+        weight = exprel(delta * self.A) * delta if self.rule == "zoh" else delta
+        weighted_u = weight * u
+        torch.mul(B, weighted_u, out=h.values)
+        h.first.addcmul_(a.first, carry)
+        recur(a, h, self.inner)
+        return a, weight, weighted_u, h
 
     def read_out(self, C: Tensor, h: Tensor) -> Tensor:
         """The sum of C h over N; twice its real part when complex."""
@@ -100,48 +86,28 @@ class Workspace:
     def sum_over_states(self, matrix: Tensor, tile: Tensor) -> Tensor:
         """The sum over N of B or C times a tile."""
         if self._is_matrix_product(matrix):
-            return _product(matrix[..., 0].mT, tile)
-        return times(matrix, tile, out=self.scratch(len(tile))).sum(2, keepdim=True)
+            return _product(matrix.mT, tile)
+        return self.times(matrix, tile).sum(STATES, keepdim=True)
 
     def add_products(self, dmatrix: Tensor, tile: Tensor, x: Tensor) -> None:
         """dB or dC += tile x, summed over everything that shares an entry."""
-        if self._is_matrix_product(dmatrix) and x.shape[2] == 1:
-            dmatrix += _product(x, tile.mT).view(dmatrix.shape)
+        if self._is_matrix_product(dmatrix) and x.shape[STATES] == 1:
+            dmatrix += _product(x, tile.mT).mT
         else:
-            products = torch.mul(tile, x, out=self.scratch(len(tile)))
-            dmatrix += _by_group(products, dmatrix).sum_to_size(dmatrix.shape)
+            dmatrix += self.times(x, tile).sum_to_size(dmatrix.shape)
+
+    def times(self, x: Tensor, tile: Tensor) -> Tensor:
+        """x times a tile, until the next call."""
+        return torch.mul(x, tile, out=self.tile("scratch", tile).values)
 
     def _is_matrix_product(self, matrix: Tensor) -> bool:
-        """One pass in place of two, when all channels share the B or C."""
-        return self._exact_products and matrix.ndim == 5 and matrix.shape[3] == 1
+        """One pass in place of two, when a block's channels share the B or C."""
+        return self._exact_products and matrix.ndim == 5
 
 
-def store(x: Tensor, span: slice, values: Tensor) -> None:
-    """The inverse of `Workspace.load`."""
-    rows = values.flatten(1).T
-    x = x[:, :, span]
-    x.copy_((rows.contiguous() if x.stride(2) == 1 else rows).view(x.shape))
-
-
-def during(matrix: Tensor, steps: slice) -> Tensor:
-    """The part of B or C, or of a gradient of one, that these steps use."""
-    return matrix if matrix.ndim == 3 else matrix[steps]
-
-
-def times(matrix: Tensor, x: Tensor, out: Tensor) -> Tensor:
-    """out = B x, or C x, each channel with its own group's."""
-    torch.mul(matrix, _by_group(x, matrix), out=_by_group(out, matrix))
-    return out
-
-
-def as_given(dmatrix: Tensor, inputs: Inputs) -> Tensor:
-    """Back to the shape of the B or C that came in."""
-    if dmatrix.ndim == 3:
-        return dmatrix[..., 0].T
-    dmatrix = dmatrix[..., 0].permute(1, 3, 2, 0)
-    if inputs.A.is_complex():
-        return torch.stack([dmatrix.real, -dmatrix.imag], dim=-1).flatten(-2)
-    return dmatrix
+def window(matrix: Tensor, rows: slice, span: slice) -> Tensor:
+    """The part of B or C, or of a gradient of one, that these rows and steps use."""
+    return matrix if matrix.ndim == 4 else matrix[rows, :, span]
 
 
 def zoh_weight_slope(delta: Tensor, A: Tensor, a: Tensor, weight: Tensor) -> Tensor:
@@ -155,13 +121,4 @@ def zoh_weight_slope(delta: Tensor, A: Tensor, a: Tensor, weight: Tensor) -> Ten
 
 def _product(row: Tensor, matrix: Tensor) -> Tensor:
     """row @ matrix. Autocast leaves alone a call with `out`."""
-    return torch.matmul(row, matrix, out=matrix.new_empty(*row.shape[:-1], matrix.shape[-1]))
-
-
-def _time_first(matrix: Tensor) -> Tensor:
-    return (matrix.T if matrix.ndim == 2 else matrix.permute(3, 0, 2, 1)).contiguous()[..., None]
-
-
-def _by_group(x: Tensor, matrix: Tensor) -> Tensor:
-    groups = matrix.shape[-2]
-    return x.unflatten(-1, (groups, x.shape[-1] // max(groups, 1)))
+    return torch.matmul(row, matrix, out=row.new_empty(0))
