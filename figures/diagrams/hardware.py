@@ -106,7 +106,8 @@ def owners(tile: Tile) -> Figure:
     figure, axes = sheet((-2, states + 10.5), (channels + 0.9, -1.6))
     for n in range(states):
         for d in range(channels):
-            thread = n // neighbours * lanes + d % lanes
+            two, which_of_two = divmod(n // neighbours, 2)
+            thread = (two * lanes + d % lanes) * 2 + which_of_two
             look = (STATE, (0.9, 0.9), 0.45) if thread == 0 else (FAINT, (0.9, 0.9), 0.08)
             box(axes, n, d, str(thread), *look, fontsize=8)
     label(axes, (states - 1) / 2, -1.1, f"{states} states")

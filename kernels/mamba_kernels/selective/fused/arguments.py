@@ -89,12 +89,12 @@ class GradientBuffers(NamedTuple):
 class Config(NamedTuple):
     """What is fixed when a kernel is compiled: the `K` of every kernel."""
 
-    steps: int  # A tile is (steps, folds, states, lanes).
+    steps: int  # layout.py explains the shape of a tile.
     folds: int
     states: int  # N, rounded up to a power of two.
     lanes: int
     channels: int  # folds * lanes
-    across: int  # Threads that share a channel, each with some of its states.
+    across: int  # Threads that share a channel, each with some of its states: 2 or more.
     stages: int  # Tiles in flight: the next ones load while this one is scanned.
     chunk: int
     N: int

@@ -9,7 +9,7 @@ from . import math, memory
 from .arguments import GradientBuffers, Operands, Projection, Sizes, Strided, Summaries
 from .equations import discretize, discretize_backward, scan_tile, scan_tile_backward
 from .forward_kernels import UNSPECIALIZED, load_and_discretize
-from .layout import for_each_state, pick, positions, sum_over_channels, sum_over_states
+from .layout import for_each_state, pick, positions, sum_over_channels, sum_over_states, zeros
 from .pieces import Piece, locate
 from .summaries import cross_pieces, store_summary
 
@@ -105,7 +105,7 @@ def rebuild(
     t = memory.steps_from(chunk * K.chunk, K.chunk)
     _, _, a, b = load_and_discretize(x, rate, bias, piece, t, K)
     before, _, _ = scan_tile(a, b, h)
-    starts = tl.broadcast_to(h, [K.chunk // K.steps, K.folds, K.states, K.lanes])
+    starts = tl.broadcast(h, zeros(K.chunk // K.steps, K))[0]
     for tile in tl.static_range(1, K.chunk // K.steps):
         h = pick(before, positions(before) == tile * K.steps)
         starts = tl.where(positions(starts) == tile, h, starts)
@@ -139,7 +139,7 @@ def backward_kernel(
     per_state, per_step = tl.zeros_like(rate), tl.zeros([K.steps, K.channels], tl.float32)
     totals = Totals(per_state, per_state, per_state, per_step, per_step)
     TILES: tl.constexpr = K.chunk // K.steps  # In a chunk.
-    starts = tl.zeros([TILES, K.folds, K.states, K.lanes], tl.float32)
+    starts = zeros(TILES, K)
 
     carry = memory.load_boundary(dlast_state, piece, K)
     carry = cross_pieces(carry, rate, summaries, piece.later, -1, piece, K)

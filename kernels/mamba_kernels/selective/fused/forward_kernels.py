@@ -20,8 +20,10 @@ def load_and_discretize(
     """u and delta as (steps, channels); the gates and tokens as whole tiles."""
     u = memory.load(x.u, piece, t)
     delta, _ = memory.load_delta(x, bias, piece, t, K)
+    deltas, drives = for_each_state(delta, K), for_each_state(delta * u, K)
+    # Loaded any sooner, all of B would sit in registers while the threads share those two.
     B = memory.load_projection(x.B, piece.B_group, piece, t, K)
-    a, b = discretize(for_each_state(delta, K), for_each_state(delta * u, K), rate, B, K.zoh)
+    a, b = discretize(deltas, drives, rate, B, K.zoh)
     return u, delta, a, b
 
 

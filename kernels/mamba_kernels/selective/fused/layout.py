@@ -1,9 +1,14 @@
 """Which thread holds which number of a tile.
 
-A tile is (steps, folds, states, lanes): its channels are folded into `folds` rows of `lanes`.
-Triton deals the last axis out to threads first, then the one before it, and whatever is left when
-the threads run out stays in each thread's registers. So a thread holds every step of a few states
-of `folds` channels, and the scan is a plain loop that never talks to another thread.
+A tile is (steps, folds, states / 2, lanes, 2). Its channels are folded into `folds` rows of
+`lanes`, and its states come in twos. Triton deals the last axis out to threads first, then the one
+before it, and whatever is left when the threads run out stays in each thread's registers. So a
+thread holds every step of a few states of `folds` channels, and the scan is a plain loop that
+never talks to another thread.
+
+The last axis is for shared memory, which serves wide loads twice as fast if every thread asks for
+the same address as its neighbour, or as its neighbour but one. Here neighbours want the same delta,
+and neighbours but one the same B.
 
 The functions here only index, broadcast and add. Their results do not depend on how Triton really
 deals a tile out; only their speed does.
@@ -14,9 +19,14 @@ import triton.language as tl
 
 
 @triton.jit
+def zeros(STEPS: tl.constexpr, K: tl.constexpr) -> tl.tensor:
+    return tl.zeros([STEPS, K.folds, K.states // 2, K.lanes, 2], tl.float32)
+
+
+@triton.jit
 def positions(x: tl.tensor) -> tl.tensor:
     """0, 1, 2, ... along a tile's first axis."""
-    return tl.arange(0, x.shape[0])[:, None, None, None]
+    return tl.arange(0, x.shape[0])[:, None, None, None, None]
 
 
 @triton.jit
@@ -32,12 +42,12 @@ def pick(x: tl.tensor, chosen: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def for_each_state(x: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """(steps, channels) -> (steps, folds, 1, lanes), through shared memory.
+    """(steps, channels) -> (steps, folds, 1, lanes, 1), through shared memory.
 
     Triton cannot see through the sum of one term. Without it, the threads would share the raw
     inputs instead of x, and each would compute x again, softplus and all.
     """
-    return tl.sum(tl.reshape(x, [1, x.shape[0], K.folds, K.lanes]), 0)[:, :, None, :]
+    return tl.sum(tl.reshape(x, [1, x.shape[0], K.folds, K.lanes]), 0)[:, :, None, :, None]
 
 
 @triton.jit
@@ -49,21 +59,22 @@ def state_order(K: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def for_each_channel(x: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """(steps, n) -> (steps, 1, states, 1), in `state_order`."""
+    """(steps, n) -> (steps, 1, states / 2, 1, 2), in `state_order`."""
     runs = tl.reshape(x, [x.shape[0], K.across, K.states // K.across])
-    return tl.reshape(tl.permute(runs, (0, 2, 1)), x.shape)[:, None, :, None]
+    twos = tl.reshape(tl.permute(runs, (0, 2, 1)), [x.shape[0], K.states // 2, 2])
+    return twos[:, None, :, None, :]
 
 
 @triton.jit
 def fold(x: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """(states, channels) -> (1, folds, states, lanes)."""
-    return tl.permute(tl.reshape(x, [K.states, K.folds, K.lanes]), (1, 0, 2))[None]
+    """(states, channels) -> one step's worth of a tile."""
+    return tl.permute(tl.reshape(x, [K.states // 2, 2, K.folds, K.lanes]), (2, 0, 3, 1))[None]
 
 
 @triton.jit
 def unfold(x: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """(1, folds, states, lanes) -> (states, channels)."""
-    return tl.reshape(tl.permute(tl.sum(x, 0), (1, 0, 2)), [K.states, K.channels])
+    """One step's worth of a tile -> (states, channels)."""
+    return tl.reshape(tl.permute(tl.sum(x, 0), (1, 3, 0, 2)), [K.states, K.channels])
 
 
 @triton.jit
@@ -76,8 +87,9 @@ def sum_over_states(x: tl.tensor, K: tl.constexpr) -> tl.tensor:
     """
     STEPS: tl.constexpr = x.shape[0]
     RUN: tl.constexpr = max(min(STEPS * K.folds // K.across, STEPS, 8), 1)
-    x = tl.reshape(x, [STEPS // RUN, RUN, K.folds, K.states // K.across, K.across, K.lanes])
-    x = tl.permute(tl.sum(x, 3), (3, 1, 2, 4, 0))
+    OWN: tl.constexpr = K.states // K.across
+    x = tl.reshape(x, [STEPS // RUN, RUN, K.folds, OWN, K.across // 2, K.lanes, 2])
+    x = tl.permute(tl.sum(x, 3), (3, 5, 1, 2, 4, 0))
     x = tl.sum(tl.reshape(x, [K.across, RUN, K.channels, STEPS // RUN]), 0)
     return tl.reshape(tl.permute(x, (2, 0, 1)), [STEPS, K.channels])
 
@@ -86,7 +98,7 @@ def sum_over_states(x: tl.tensor, K: tl.constexpr) -> tl.tensor:
 def sum_over_channels(x: tl.tensor, K: tl.constexpr) -> tl.tensor:
     """A tile -> (steps, n), in the same way. A thread ends with a run of n, to add at once."""
     RUN: tl.constexpr = max(min(K.steps * K.states // (K.across * K.lanes), K.states, 4), 1)
-    x = tl.reshape(tl.sum(x, 1), [K.steps, K.states // K.across, K.across, K.lanes])
-    x = tl.reshape(tl.permute(x, (0, 2, 1, 3)), [K.steps, K.states // RUN, RUN, K.lanes])
+    x = tl.reshape(tl.sum(x, 1), [K.steps, K.states // K.across, K.across // 2, K.lanes, 2])
+    x = tl.reshape(tl.permute(x, (0, 2, 4, 1, 3)), [K.steps, K.states // RUN, RUN, K.lanes])
     x = tl.sum(tl.permute(x, (3, 2, 0, 1)), 0)
     return tl.reshape(tl.permute(x, (1, 2, 0)), [K.steps, K.states])

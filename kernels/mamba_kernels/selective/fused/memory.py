@@ -8,7 +8,7 @@ import triton.language as tl
 
 from . import math
 from .arguments import Operands, Projection, Strided
-from .layout import fold, for_each_channel, unfold
+from .layout import fold, for_each_channel, unfold, zeros
 from .pieces import Piece
 
 
@@ -105,7 +105,7 @@ def store_state(
 @triton.jit
 def load_boundary(states: tl.tensor, piece: Piece, K: tl.constexpr) -> tl.tensor:
     """This sequence's initial state, or its last state's gradient. Zeros for None."""
-    value = tl.zeros([1, K.folds, K.states, K.lanes], tl.float32) + piece.zero
+    value = zeros(1, K) + piece.zero
     if states is not None:
         value += load_matrix(states, piece.sequence, piece, K)
     return value
@@ -134,7 +134,7 @@ def _projection_tile(
 def load_projection(
     x: Projection, group: tl.tensor, piece: Piece, t: tl.tensor, K: tl.constexpr
 ) -> tl.tensor:
-    """B or C: (steps, 1, states, 1) if it varies, (1, folds, states, lanes) if it is fixed."""
+    """B or C as a tile, which has one channel if it varies, and one step if it is fixed."""
     if x.groups is None:
         return load_matrix(x.data, 0, piece, K)
     else:

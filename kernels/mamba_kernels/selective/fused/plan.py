@@ -71,30 +71,32 @@ def forward_tiles(N: int, span: int) -> list[Tile]:
 def backward_tiles(N: int, span: int, ordered: bool) -> list[Tile]:
     """The backward pass keeps gates and states for a whole tile, so it has half the cells.
 
+    More channels share dB and dC better, but a program of one warp never waits at a barrier.
     Ordered sums write dB and dC once for each block of channels, so their blocks are wider.
     """
-    wanted = 16 if ordered or N <= 8 else 8
+    wanted = 16 if ordered or N <= 8 else 8 if N <= 16 else 4
     states, channels, threads = _shape(N, span, wanted, 4, 4 * WARP)
     tile = Tile(16, states, channels, threads)
-    return [tile._replace(steps=8, folds=min(channels, 2), stages=4) if tile.cells == 4 else tile]
+    if tile.cells > 1:
+        tile = tile._replace(steps=8, folds=min(channels, tile.cells // 2), stages=4)
+    return [tile]
 
 
 def _cheapest(
-    tiles: list[Tile], rows: int, length: int, multiprocessors: int, summary: float, together: int
+    tiles: list[Tile], rows: int, length: int, multiprocessors: int, summary: float
 ) -> Plan:
     """The tile and the number of segments that leave the busiest scheduler the least to do.
 
-    A scheduler needs two warps to hide their waits, and takes them `together` at a time.
-    Splitting makes more warps, but every segment except one is first summarised, at `summary`
-    times the cost of scanning it. Each program also has a fixed cost, and crosses the summaries
-    before its own at about two steps apiece.
+    A scheduler needs two warps to hide their waits. Splitting makes more warps, but every segment
+    except one is first summarised, at `summary` times the cost of scanning it. Each program also
+    has a fixed cost, and crosses the summaries before its own at about two steps apiece.
     """
     most = 1 if length <= SHORTEST_SPLIT else min(length // SHORTEST_SEGMENT, math.isqrt(length))
 
     def cost(choice: tuple[Tile, int]) -> float:
         tile, segments = choice
         warps = segments * ceil_div(rows, tile.channels) * tile.threads // WARP
-        turns = max(together * ceil_div(warps, together * SCHEDULERS * multiprocessors), 2)
+        turns = max(ceil_div(warps, SCHEDULERS * multiprocessors), 2)
         work = 1 + summary * (segments > 1)
         return turns * (tile.cells + 0.7) * work * (length / segments + CHUNK + 2 * segments)
 
@@ -107,11 +109,12 @@ def _cheapest(
 
 def plan_forward(rows: int, span: int, N: int, length: int, multiprocessors: int) -> Plan:
     """`rows` is batch x dim. A summary has all the exponentials, so splitting is dear."""
-    return _cheapest(forward_tiles(N, span), rows, length, multiprocessors, 0.75, 1)
+    return _cheapest(forward_tiles(N, span), rows, length, multiprocessors, 0.75)
 
 
 def plan_backward(
     rows: int, span: int, N: int, length: int, multiprocessors: int, ordered: bool
 ) -> Plan:
-    """A summary needs neither states nor sums, so splitting is cheap."""
-    return _cheapest(backward_tiles(N, span, ordered), rows, length, multiprocessors, 0.15, 2)
+    """A summary needs neither states nor sums, so splitting is cheap, if less so for small N."""
+    summary = 0.15 + 1 / max(N, 4)
+    return _cheapest(backward_tiles(N, span, ordered), rows, length, multiprocessors, summary)
