@@ -105,8 +105,7 @@ class Recording:
         self._launches.append(Launch(kernel, (x, y, z), self._slots(arguments), options))
 
     def finish(self, results: Tensors) -> Playback:
-        wanted = [None if x is None else self._numbers[id(x)] for x in results]
-        steps = list(self._steps.values())
+        steps, wanted = list(self._steps.values()), self._numbered(results)
         if self.device.type == "cpu":
             return Playback(steps, partial(interpret, self._launches), wanted)
         kernels = [
@@ -115,10 +114,11 @@ class Recording:
         ]
         if self.device.type == "meta":  # Enough to see that the kernels compile.
             return Playback(steps, lambda _: None, wanted)
-        return self._on_gpu(kernels, wanted)
+        return self.compiled(kernels, results)
 
-    def _on_gpu(self, kernels: list[Any], wanted: list[int | None]) -> Playback:
+    def compiled(self, kernels: list[Any], results: Tensors) -> Playback:
         """Tensors that only the kernels touch are carved from one allocation, made last."""
+        wanted = self._numbered(results)
         exposed = {*wanted, *(source for _, source in self._steps.values())}
         scratch = [n for n, step in self._steps.items() if step.source is None and n not in exposed]
         if "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ:  # Show memory checkers every bound.
@@ -139,6 +139,9 @@ class Recording:
         start = Starter(self._launches, kernels, places, offsets, self.device.index)
         results = [None if n is None else places[n] for n in wanted]
         return Playback(steps, start, results, self.device.index)
+
+    def _numbered(self, tensors: Tensors) -> list[int | None]:
+        return [None if x is None else self._numbers[id(x)] for x in tensors]
 
     def _allocate(self, x: Tensor) -> Tensor:
         return self._add(x, self._allocation(tuple(x.shape), x.stride(), x.dtype))
