@@ -3,6 +3,7 @@
 What they share with the other methods is tested through `selective_scan`, in test_selective*.py.
 """
 
+import itertools
 import math
 
 import pytest
@@ -169,7 +170,7 @@ def tile_pairs():
     for N in (2**k for k in range(1, 9)):
         for span in (16, 8, 4, 2, 1):
             backwards = plan.backward_tiles(N, span, True) + plan.backward_tiles(N, span, False)
-            for pair in zip(plan.forward_tiles(N, span), backwards, strict=True):
+            for pair in zip(plan.forward_tiles(N, span), itertools.cycle(backwards)):
                 pairs.setdefault(pair, N)
     return [(*pair, N) for pair, N in pairs.items()]
 

@@ -22,10 +22,11 @@ SEGMENTS = (1, 4, 16, 64, 256)
 
 # (channels, steps, warps) of figures/measure/tile_kernel.py, from a pure loop to a pure tree.
 TREES = ((32, 8, 1), (32, 16, 1), (32, 32, 4), (16, 64, 4), (4, 256, 4), (1, 256, 1))
-WIDE, NARROW = forward_tiles(16, span=64)
+WIDE, NARROW, THIN = forward_tiles(16, span=64)
 LOOPS = {
     "shipped, wide": WIDE,
     "shipped, narrow": NARROW,
+    "shipped, thin": THIN,
     "one state a thread": Tile(32, 16, 2, 32),
 }
 

@@ -54,9 +54,9 @@ def _shape(N: int, span: int, channels: int, cells: int, most_threads: int) -> t
 
 
 def forward_tiles(N: int, span: int) -> list[Tile]:
-    """A wide tile, which shares B and C best, and a narrow one, which makes twice the programs."""
+    """A wide tile shares B and C best. A narrow and a thin one each double the programs."""
     tiles = []
-    for wanted in (16, 8):
+    for wanted in (16, 8, 4):
         states, channels, threads = _shape(N, span, wanted, 8, 4 * WARP)
         tile = Tile(32, states, channels, threads)
         if tile.cells == 4:
