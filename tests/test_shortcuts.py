@@ -1,10 +1,12 @@
 """Plain eager calls go round the dispatcher. They must behave as if they had not."""
 
 import concurrent.futures
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
+from torch._dynamo import compiled_autograd
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mamba_kernels import scan, selective_scan
@@ -94,6 +96,19 @@ def test_batched_gradients(function, pair):
         out = function(*pair, method)
         mapped = torch.vmap(partial(torch.autograd.grad, out, pair, retain_graph=True))(douts)
         return *mapped, *torch.autograd.grad(out, pair, douts, is_grads_batched=True)
+
+    assert_as_sequential(experiment)
+
+
+@both_scans
+def test_an_eager_forward_with_a_compiled_backward(function, pair):
+    def experiment(method):
+        leaves = [x.detach().requires_grad_() for x in pair]
+        loss = function(*leaves, method).square().sum()
+        compiler = torch.compile(backend="aot_eager")
+        with compiled_autograd._enable(compiler) if method == "triton" else nullcontext():
+            loss.backward()
+        return [x.grad for x in leaves]
 
     assert_as_sequential(experiment)
 

@@ -137,8 +137,8 @@ class Recording:
         if scratch:
             steps.append(self._allocation((size,), (1,), torch.uint8))
         start = Starter(self._launches, kernels, places, offsets, self.device.index)
-        results = [None if n is None else places[n] for n in wanted]
-        return Playback(steps, start, results, self.device.index)
+        moved = [None if n is None else places[n] for n in wanted]
+        return Playback(steps, start, moved, self.device.index)
 
     def _numbered(self, tensors: Tensors) -> list[int | None]:
         return [None if x is None else self._numbers[id(x)] for x in tensors]

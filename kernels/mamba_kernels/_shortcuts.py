@@ -1,17 +1,25 @@
 """Ways round PyTorch's dispatcher, which takes the host longer than a small scan takes the GPU."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from mamba_kernels._recording import playback, remembered, signature
 
 _PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter, type(None)])
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 MOST_GUARDS = 4  # For calls that differ only in strides, dtypes or the like.
+
+
+class BareFunction(_SingleLevelFunction):
+    """`torch.autograd.Function`, without the layer that hands each call to torch.func."""
+
+    apply: ClassVar[Callable]
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
 def is_differentiating(*arguments: Any) -> bool:

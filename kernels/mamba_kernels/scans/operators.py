@@ -9,10 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
 from mamba_kernels._recording import play
-from mamba_kernels._shortcuts import below_autograd, is_differentiating, is_watched, shortcut
+from mamba_kernels._shortcuts import (
+    BareFunction,
+    below_autograd,
+    is_differentiating,
+    is_watched,
+    shortcut,
+)
 from mamba_kernels.scans import derivatives, dispatch
 
 _library = torch.library.Library("mamba_kernels", "FRAGMENT")
@@ -109,8 +114,8 @@ class _TransformableScan(torch.autograd.Function):
         return differentiable_scan(a, tokens, dh0, ctx.dim, ctx.reverse, ctx.method).to(h.dtype)
 
 
-class _EagerScan(_SingleLevelFunction):
-    """The Triton scan without its operator. Its base skips the handling of torch.func."""
+class _EagerScan(BareFunction):
+    """The Triton scan without its operator."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
@@ -147,7 +152,7 @@ def differentiable_scan(*inputs: Any) -> Tensor:
         run = shortcut(record, tensors, *inputs[3:5], dispatch.states_dtype(*tensors))
         if run is not None:
             if is_differentiating(*tensors):
-                return _EagerScan.apply(*inputs, run)  # type: ignore[attr-defined]
+                return _EagerScan.apply(*inputs, run)
             return run(tensors)[0]
     if forward_ad._current_level >= 0:
         _refuse_lost_tangents()

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction
 
-from mamba_kernels._shortcuts import below_autograd, is_differentiating
+from mamba_kernels._shortcuts import BareFunction, below_autograd, is_differentiating
 
 
-class Differentiated(_SingleLevelFunction):
+class Differentiated(BareFunction):
     """An autograd function whose forward gets the operator to call, then its arguments."""
 
     @staticmethod

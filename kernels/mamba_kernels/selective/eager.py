@@ -28,7 +28,7 @@ def forward(
     if run is None:
         return None
     if save:
-        return _EagerScan.apply((run, softplus, rule), *tensors)  # type: ignore[attr-defined]
+        return _EagerScan.apply((run, softplus, rule), *tensors)
     out, last_state, _ = run(tensors)
     return out if last_state is None else (out, last_state)
 
