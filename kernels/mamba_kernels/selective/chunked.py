@@ -3,6 +3,7 @@
 A chunk is a few steps, whose states fit in cache. A span is a few chunks, whose inputs are loaded
 together. The forward saves a state every N steps or more, so what it keeps is one number for each
 element of u at most, whatever N is. The backward goes from the last chunk, rebuilding its states.
+The shapes are in `layout`.
 
 `inner` is the scan used inside a chunk: "chunked" (PyTorch only), or "triton" for a complex A.
 """
@@ -61,11 +62,8 @@ def forward(
             ys: list[Tensor] = []
             for u_chunk, delta_chunk, B_chunk, C_chunk in in_chunks(chunk, u, delta, B, C):
                 t = span.start + len(ys) * chunk
-                if (
-                    saved_states is not None
-                    and t > whole.start
-                    and (t - whole.start) % interval == 0
-                ):
+                is_due = t > whole.start and (t - whole.start) % interval == 0
+                if is_due and saved_states is not None:
                     saved_states[t // interval, rows].copy_(carry)
                 *_, h = work.states(u_chunk, delta_chunk, B_chunk, carry)
                 ys.append(work.read_out(C_chunk, h.values))
@@ -176,10 +174,10 @@ class _ReverseSweep:
             if self._needs_y:
                 y.addcmul_(work.D, u)
             du.addcmul_(work.D, dy)
-            self.dD += u.mul_(dy).sum(TIME, keepdim=True).sum(0)
+            self.dD += _total(u.mul_(dy))
         if work.softplus:
             ddelta *= raw_delta.sigmoid_()
-        self.ddelta_bias += ddelta.sum(TIME, keepdim=True).sum(0)
+        self.ddelta_bias += _total(ddelta)
         unload = work.layout.unload
         self.du[rows, :, span] = unload(du, self.du)
         self.ddelta[rows, :, span] = unload(ddelta, self.ddelta)
@@ -205,16 +203,16 @@ class _ReverseSweep:
         g.last.add_(dcarry)
         recur(a, g, work.inner, reverse=True)
 
-        # Back through the token, weight u B.
+        # Back through the token, weight u B. Its part of ddelta is through_token u.
         work.add_products(chunk.dB, g.values, weighted_u)
         if work.rule == "zoh":
             gB = work.times(chunk.B, g.values)
             chunk.du.copy_((gB * weight).sum(STATES, keepdim=True).real)
-            dweight = (gB * a.values).sum(STATES, keepdim=True).real
+            through_token = (gB * a.values).sum(STATES, keepdim=True).real
             dA.addcmul_(gB.mul_(u), zoh_weight_slope(delta, work.A, a.values, weight))
         else:
-            dweight = work.sum_over_states(chunk.B, g.values).real
-            torch.mul(dweight, delta, out=chunk.du)
+            through_token = work.sum_over_states(chunk.B, g.values).real
+            torch.mul(through_token, delta, out=chunk.du)
 
         # Back through the gate: g becomes g a h_before, the gradient of the exponent, delta A.
         dexponent = g.values.mul_(a.values)
@@ -223,22 +221,20 @@ class _ReverseSweep:
         g.later.mul_(h.earlier)
         dA.addcmul_(dexponent, delta)
         through_gate = dexponent.mul_(work.A).sum(STATES, keepdim=True).real
-        torch.addcmul(through_gate, dweight, u, out=chunk.ddelta)
+        torch.addcmul(through_gate, through_token, u, out=chunk.ddelta)
 
     def gradients(self, dinitial_state: Tensor) -> Gradients:
         inputs = self.work.inputs
-        D, delta_bias, initial_state = inputs.D, inputs.delta_bias, inputs.initial_state
+        D, bias, initial_state = inputs.D, inputs.delta_bias, inputs.initial_state
         return Gradients(
             u=self.du,
             delta=self.ddelta,
-            A=_finish(as_given(self.dA.sum(TIME, keepdim=True).sum(0), inputs.A), inputs.A),
+            A=_finish(as_given(_total(self.dA), inputs.A), inputs.A),
             B=_finish(as_given(self.dB, inputs.B), inputs.B),
             C=_finish(as_given(self.dC, inputs.C), inputs.C),
             D=None if D is None else _finish(self.dD.flatten(), D),
             z=self.dz,
-            delta_bias=None
-            if delta_bias is None
-            else _finish(self.ddelta_bias.flatten(), delta_bias),
+            delta_bias=None if bias is None else _finish(self.ddelta_bias.flatten(), bias),
             initial_state=None if initial_state is None else _finish(dinitial_state, initial_state),
         )
 
@@ -249,6 +245,11 @@ def _gate(y: Tensor, z: Tensor | None, out: Tensor) -> None:
         out.copy_(y)
     else:
         torch.mul(y, F.silu(z), out=out)
+
+
+def _total(x: Tensor) -> Tensor:
+    """The sum over steps, and then over rows."""
+    return x.sum(TIME, keepdim=True).sum(0)
 
 
 def _finish(derivative: Tensor, like: Tensor) -> Tensor:

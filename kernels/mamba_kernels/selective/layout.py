@@ -3,7 +3,7 @@
 The channels are cut into blocks, each within one group of B and one of C:
 
     tiles (a, h, g)       (batch, blocks, steps, N, width)
-    u, delta, z, y        (batch, blocks, steps, 1, width)
+    u, delta, y           (batch, blocks, steps, 1, width)
     varying B, C          (batch, blocks, steps, N, 1)
     A, fixed B, C         (blocks, 1, N, width)
 
