@@ -59,7 +59,7 @@ def test_recurrence_at_every_length(small_step, reverse):
 )
 @pytest.mark.parametrize("channels_last", [(), ("z",), ("u", "delta")], ids=str)
 def test_uneven_turns_of_rows_in_blocks_of_channels(options, channels_last):
-    arguments = draw(5, 48, 3, chunked.SPAN + 27, **options)
+    arguments = draw(5, 48, 3, chunked.SHORTEST_SPAN + 27, **options)
     for name in arguments.keys() & channels_last:
         arguments[name] = arguments[name].mT.contiguous().mT
     with as_if_large(threads=2):

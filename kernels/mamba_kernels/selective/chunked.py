@@ -21,7 +21,7 @@ from mamba_kernels.selective.packing import last_state_shape, read_offsets
 from mamba_kernels.selective.tile import recur
 from mamba_kernels.selective.workspace import Workspace, window, zoh_weight_slope
 
-SPAN = 64  # steps: a few cache lines of each row
+SHORTEST_SPAN, LONGEST_SPAN = 64, 128  # steps: a few cache lines of each channel
 CPU_TILE = 2**18  # elements: a few such tiles stay in cache
 ACCELERATOR_TILE = 2**24  # elements: enough work to hide the cost of a launch
 
@@ -33,7 +33,9 @@ def lengths(inputs: Inputs) -> tuple[int, int, int]:
     tile = CPU_TILE if inputs.u.is_cpu else ACCELERATOR_TILE
     chunk: Any = torch.sym_max(16, tile // torch.sym_max(1, batch * dim * N))
     interval: Any = chunk * torch.sym_max(1, (N + chunk - 1) // chunk)
-    return chunk, interval, interval * torch.sym_max(1, SPAN // interval)
+    in_two_tiles = 2 * tile // torch.sym_max(1, batch * dim)
+    span: Any = torch.sym_max(SHORTEST_SPAN, torch.sym_min(LONGEST_SPAN, in_two_tiles))
+    return chunk, interval, interval * torch.sym_max(1, span // interval)
 
 
 def saved_shape(inputs: Inputs) -> tuple[int, ...]:
