@@ -141,6 +141,10 @@ def host_us(implementation: str = OURS) -> float:
     return _only(tables().overheads("host time", implementation), "value", {})
 
 
+def planning_us() -> float:
+    return _only(tables().overheads("planning time"), "value", {})
+
+
 def ladder_ms(step: int | str, which: str = FORWARD) -> float:
     """A step of the ladder, by its number or its name."""
     return _only(

@@ -15,6 +15,7 @@ MEAN_PACKED_LENGTH = 512
 MODES = {
     Workload(8, 1536, 2048): ("plain", "deterministic"),
     Workload(64, 768, 1024): ("plain", "deterministic"),
+    Workload(8, 1536, 2048, N=64): ("plain", "deterministic"),
     Workload(1, 5120, 8192): ("plain", "packed", "deterministic"),
     Workload(1, 1536, 16384): ("plain", "packed"),
 }

@@ -12,6 +12,7 @@ from figures.measure.case import Case, Row
 from figures.measure.inputs import BOTH, FORWARD
 from figures.measure.timer import synchronize
 from figures.measure.workload import OURS, Workload, peer_of
+from mamba_kernels import _recording
 
 # Aligned and ragged, short and long, in no order. The first is the usual one.
 NEW_LENGTHS = (2048, 2064, 1000, 2047, 3000, 513, 4096, 777, 1536, 5001, 300, 8192, 100, 6400)
@@ -54,6 +55,20 @@ def _host_time(work: Workload, name: str, calls: int, device: str) -> Row:
     return {"value": statistics.median(bursts)}
 
 
+def _planning_time(work: Workload, count: int, device: str) -> Row:
+    """The host's time at lengths that it has not met, whose kernels are already compiled."""
+    calls = [
+        replace(work, length=work.length + 16 * i).call(OURS, FORWARD, device) for i in range(count)
+    ]
+    _recording.forget()
+    times = []
+    for call in calls:
+        start = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - start) * 1e6)
+    return {"value": statistics.median(times)}
+
+
 def _labels(quantity: str, unit: str, work: Workload, name: str = OURS) -> Row:
     shape = {"batch": work.batch, "dim": work.dim, "length": work.length}
     return {"quantity": quantity, "implementation": name, **shape, "unit": unit}
@@ -71,6 +86,8 @@ def cases(device: str, tiny: bool) -> Iterator[Case]:
         run = functools.partial(_host_time, small, name, 2 if tiny else 100, device)
         warm = small.case(name, FORWARD, device).warm
         yield Case(_labels("host time", "us", small, name), run, warm, peer_of(name))
+    run = functools.partial(_planning_time, small, 2 if tiny else 21, device)
+    yield Case(_labels("planning time", "us", small), run)
 
     workloads = [replace(usual, length=length) for length in ((8, 5) if tiny else NEW_LENGTHS)]
     yield Case(

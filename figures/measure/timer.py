@@ -13,6 +13,8 @@ STEADY_MS = 100.0
 # Past this, a call is too long to queue whole, and is timed only as it comes.
 LONGEST_QUEUED_MS = 3.0
 CYCLES_A_MS = 2e6
+# A shared host runs at half speed for spells of about 100 ms. These rounds outlast most of those.
+HOST_ROUNDS, HOST_ROUND_MS = 16, 12.0
 
 
 @functools.cache
@@ -50,8 +52,9 @@ def measure(
     An untimed call comes first, to compile. The peak counts all that a call allocates, results
     included, and nothing that was there before it, such as its inputs.
 
-    Where the host is slower than the kernels, `ms` is the host's time. `gpu_ms` is the kernels'
-    alone: the GPU is held back until the host has queued the whole call.
+    `gpu_ms` is the kernels' time alone: the GPU is held back until the host has queued the whole
+    call. Where the host is slower than that, the timing is repeated in rounds. Then `ms` is the
+    median of the quietest round, and `median_ms` that of all of them.
     """
     on_gpu = torch.device(device).type == "cuda"
     timings = _gpu_times if on_gpu else _cpu_times
@@ -69,7 +72,13 @@ def measure(
     if not on_gpu:
         return {"ms": ms}
     queued = _gpu_times(call, 7, 1.5 * ms + 0.5) if ms < LONGEST_QUEUED_MS else times
-    return {"ms": ms, "gpu_ms": statistics.median(queued), **memory}
+    gpu_ms = statistics.median(queued)
+    for _ in range(HOST_ROUNDS):
+        if ms < 1.03 * gpu_ms + 0.002:
+            break
+        more = _gpu_times(call, min(max(int(HOST_ROUND_MS / ms), 5), MOST_REPEATS))
+        ms, times = min(ms, statistics.median(more)), times + more
+    return {"ms": ms, "median_ms": statistics.median(times), "gpu_ms": gpu_ms, **memory}
 
 
 def synchronize(device: str | torch.device) -> None:
