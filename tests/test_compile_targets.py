@@ -18,9 +18,9 @@ def empty(*shape, dtype=torch.float32):
 def first_order_scans():
     from mamba_kernels.scans import triton_launch
 
-    many_rows = [(8192, L) for L in (17, 128, 1024, 4095, 4096)]
-    few_rows = [(4, L) for L in (4095, 4096, 2**20 - 1, 2**20)]
-    time_in_the_middle = [(64, 1024, 1024), (1, 2**16, 256), (1, 2**16, 16)]
+    many_rows = [(8192, L) for L in (17, 128, 1002, 4095, 4096)]
+    few_rows = [(4, L) for L in (100, 2**14, 2**20 - 1, 2**20)]
+    time_in_the_middle = [(64, 1024, 1024), (1, 400, 33), (1, 2**16, 256), (2, 2**16, 3)]
     dtypes = [torch.bfloat16, torch.float32, torch.complex64]
     problems = list(itertools.product(many_rows + few_rows + time_in_the_middle, dtypes))
     problems += itertools.product([(4, 2**20)], [torch.float16, torch.float64, torch.complex128])
@@ -80,7 +80,7 @@ FUSED_KERNELS = {
 @pytest.mark.parametrize(
     ("launches", "names"),
     [
-        (first_order_scans, {"summary_kernel", "forward_kernel", "backward_kernel"}),
+        (first_order_scans, {"forward_kernel", "backward_kernel"}),
         (steps, {"step_kernel"}),
         (fused_scans, FUSED_KERNELS),
     ],

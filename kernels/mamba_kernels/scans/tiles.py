@@ -1,60 +1,117 @@
 """How the Triton scan shares its work among programs, from the shape and the card's size.
 
 The scan is bound by memory, so the aim is to keep enough loads in flight. The tiles were the
-fastest of a sweep on an H200 in fp32 and bf16; those for wider dtypes just avoid spills.
+fastest of a sweep on an H200 in fp32 and bf16; those for wider dtypes just avoid spills. All sizes
+are powers of two, so that a new length seldom compiles.
+
+Programs walk along whole rows if that makes a `crowd`: enough of them to each multiprocessor.
+Otherwise each takes one tile, and looks back.
 """
 
-import math
 from typing import NamedTuple
+
+
+class Problem(NamedTuple):
+    rows: int
+    L: int
+    width: int  # rows that lie side by side in memory: 1 if time is the inner axis
+    itemsize: int
+    load_bytes: int  # the most that a thread can load at once from every tensor
+    gradient: bool
 
 
 class Tile(NamedTuple):
     rows: int
     steps: int
+    run: int  # steps that a thread is dealt, or 0 to scan the tile as it was loaded
     warps: int
     stages: int = 1  # tiles whose loads are in flight at once
+    fan: int = 0  # the size of a group in the look-back, or 0 if programs walk along whole rows
+    registers: int = 0  # the most for a thread, or 0 to leave it to the compiler
 
 
-def choose(
-    row_count: int, L: int, time_is_inner: bool, itemsize: int, multiprocessors: int
-) -> tuple[Tile, int]:
-    """The tile, and into how many segments each row is cut."""
-    if time_is_inner:
-        tile = along_rows(L, itemsize, crowded=row_count >= 8 * multiprocessors)
-        segment_tile = Tile(1, 512 if L % 16 == 0 and itemsize <= 4 else 256, 1)
-    else:
-        tile = across_rows(itemsize)
-        # Given enough rows, each thread takes 16 bytes of them and its scan is a plain loop.
-        wide = Tile(512 // itemsize, 8, 1)
-        segment_tile = wide if row_count >= wide.rows else tile
-
-    # Segments read the inputs twice, which caps them at 3/5 of full speed. Whole rows do better
-    # from about one and a half programs to a multiprocessor.
-    if row_count / tile.rows >= 1.5 * multiprocessors or 16 * segment_tile.steps > L:
-        return tile, 1
-    # Aim at 32 warps to a multiprocessor. But each segment reads the summaries before it, and
-    # past sqrt(L) segments those outnumber its own steps.
-    wanted = math.ceil(32 * multiprocessors / math.ceil(row_count / segment_tile.rows))
-    return segment_tile, min(wanted, math.isqrt(L))
+SMALL = Tile(4, 32, 0, 1)
 
 
-def along_rows(L: int, itemsize: int, crowded: bool) -> Tile:
-    """Time is contiguous. There are few sizes, so that a new length seldom compiles."""
-    if L <= 32:
-        return Tile(16, 16, 1)
-    if L <= 256:
-        return Tile(4, 128, 2)
-    if L < 2048 or itemsize > 4:
-        return Tile(1, 512, 2)
-    if L % 16:
-        # Loads are one element wide, so neighbouring steps lie in different threads, and the scan
-        # is all shuffles. One warp at least needs no shared memory.
-        return Tile(1, 256, 1) if crowded else Tile(1, 1024, 4)
-    return Tile(1, 4096 // itemsize if crowded else 2048, 4)
+def choose(problem: Problem, multiprocessors: int) -> Tile:
+    if problem.L <= 128 and problem.rows * problem.L <= 2**16:
+        return SMALL  # Any tile would be done as soon as it was launched.
+    rule = along_rows if problem.width == 1 else across_rows
+    return rule(problem, multiprocessors)
 
 
-def across_rows(itemsize: int) -> Tile:
-    """Rows are contiguous. A program takes many, so programs are few, and each loads ahead."""
-    if itemsize > 4:
-        return Tile(32, 8, 1)
-    return Tile(32, 32, 1, stages=3) if itemsize == 4 else Tile(16, 64, 1, stages=3)
+def along_rows(problem: Problem, multiprocessors: int) -> Tile:
+    """Time is contiguous."""
+    L, crowd = problem.L, problem.rows / multiprocessors
+    if problem.load_bytes == 16 and problem.itemsize <= 4:  # The loads leave threads with runs.
+        if crowd < 1.5 and L > 16384:
+            return looking_back(problem, 1)
+        if L >= 2048 and filled(L, 2048) >= 0.8:
+            # Few programs must each keep more loads in flight: 32 KB beyond the tile in hand.
+            few = crowd < 16 and L >= 8192 and not problem.gradient
+            return Tile(1, 2048, 0, 4, stages=1 + 8 // problem.itemsize if few else 1)
+        steps = fit(problem, 512)
+        return Tile(512 // steps, steps, 0, 2)
+    if crowd < 12 and L > 4096:
+        return looking_back(problem, 1)
+    # Half the depth spares the backward's registers, and suits short rows that take many tiles.
+    short_tiles = problem.load_bytes == 2 and fit(problem, 64) < min(L, 64)
+    return dealt(problem, 1, warps=1, depth=8 if problem.gradient or short_tiles else 16)
+
+
+def across_rows(problem: Problem, multiprocessors: int) -> Tile:
+    """Rows are contiguous. A tile takes 32 of them, to use whole lines of memory, if it can."""
+    rows = min(max(power_of_two(problem.width), 4), 32)
+    crowd = problem.rows / rows / multiprocessors
+    if problem.L * rows <= 1024:
+        return dealt(problem, rows, warps=1, depth=16)
+    if crowd < 1.5 and problem.L * rows > 16384:
+        return looking_back(problem, rows)
+    worth_staging = 16 if problem.gradient else 2 * problem.itemsize
+    if problem.itemsize <= 4 and problem.load_bytes >= worth_staging:
+        return dealt(problem, rows, warps=4, depth=16)._replace(stages=3)
+    # Starting narrow loads ahead costs more than it gains. Few programs take more warps instead.
+    return dealt(problem, rows, warps=8 if crowd < 3 else 4, depth=16)
+
+
+def dealt(problem: Problem, rows: int, warps: int, depth: int) -> Tile:
+    """A tile of at least `rows` rows, with up to `depth` numbers to a thread."""
+    depth = min(depth, 64 // problem.itemsize)
+    size = 32 * warps * depth
+    steps = fit(problem, size // rows)
+    return Tile(size // steps, steps, min(depth, steps), warps)
+
+
+def looking_back(problem: Problem, rows: int) -> Tile:
+    """These tiles spend much of their time waiting, so a multiprocessor should hold many.
+
+    A thread takes 64 registers' worth of gates and tokens, and is allowed few registers more.
+    """
+    run = 128 // problem.itemsize
+    if problem.gradient:  # It holds h as well.
+        run = 32 if problem.itemsize <= 4 else run // 2
+    if rows == 1:  # The fewer warps, the fewer barriers.
+        warps = min(64 // run, 4)
+        return Tile(1, 32 * warps * run, run, warps, fan=128, registers=128 if run == 64 else 0)
+    if problem.load_bytes == 2:  # A load in flight takes a whole register, even for two bytes.
+        run = 32
+    registers = 0 if problem.gradient else {64: 128, 32: 96}.get(run, 0)
+    # Tall, as every row has its own summaries to post and to read.
+    return Tile(rows, 128 * run // rows, run, 4, fan=min(256 // rows, 32), registers=registers)
+
+
+def fit(problem: Problem, most: int) -> int:
+    """The most steps that L fills well enough. Half precision has less time to waste on padding."""
+    steps = min(max(power_of_two(problem.L), 4), most)
+    while steps > 4 and filled(problem.L, steps) < (0.6 if problem.itemsize == 2 else 0.5):
+        steps //= 2
+    return steps
+
+
+def filled(L: int, steps: int) -> float:
+    return L / (L + -L % steps)
+
+
+def power_of_two(n: int) -> int:
+    """The least that is n or more."""
+    return 1 << (n - 1).bit_length()

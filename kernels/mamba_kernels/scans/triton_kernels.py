@@ -1,13 +1,12 @@
-"""The first-order scan in Triton: a tree inside each tile, and a carry from tile to tile.
+"""The first-order scan in Triton: a scan inside each tile, and a carry from tile to tile.
 
-A program owns a few rows and walks along them. When there are too few rows to fill the card,
-each row is cut into segments: one kernel summarises every segment as a single step, and the
-next starts each segment from the summaries before it. No program ever waits for another, and
-the order of every sum is fixed.
+A program owns a block of rows and walks along them. When there are too few rows to fill the card,
+each program takes a single tile instead, and gets its carry from the others through a `board`
+(see `triton_lookback`). Either way the inputs are read once, and the order of every sum is fixed.
 
-A tensor arrives as (pointer, strides of the row axes, stride of time), and its rows are
-numbered across all the axes but time, whose lengths are `sizes`. A tile is (rows, steps), and
-PLAN is a `triton_launch.Plan`.
+A tensor arrives as (pointer, strides of the row axes, stride of time, a unit that divides its outer
+strides), and its rows are numbered across all the axes but time, whose lengths are `sizes`. A tile
+is (rows, steps), or (steps, rows) if that is their order in memory. PLAN is a `triton_launch.Plan`.
 """
 
 # mypy: allow-untyped-defs
@@ -16,171 +15,162 @@ import triton
 import triton.language as tl
 
 from mamba_kernels.scans import triton_numbers as numbers
+from mamba_kernels.scans.triton_lookback import afresh, take_ticket
+from mamba_kernels.scans.triton_tile_scan import scan_tile
 
 
 @triton.jit
-def locate(L, segments, PLAN: tl.constexpr):
-    """This program's rows, its segment, and the times [start, stop) of that segment."""
-    program = tl.program_id(0).to(tl.int64)  # Every offset descends from this, so none overflows.
-    rows = program // segments * PLAN.rows + tl.arange(0, PLAN.rows)
-    segment = program % segments
-    length = tl.cdiv(tl.cdiv(tl.cast(L, tl.int64), PLAN.steps), segments) * PLAN.steps
-    start = segment * length
-    return rows[:, None], segment, start, tl.minimum(start + length, L)
+def multiple(n, UNIT: tl.constexpr):
+    """n again, but now known to be a multiple of UNIT. Triton itself looks only for 16."""
+    return tl.cast(n, tl.int64) // UNIT * UNIT
 
 
 @triton.jit
-def select_rows(tensor, rows, sizes):
+def locate(board, row_count, L, PLAN: tl.constexpr):
+    """This program's rows, which of them exist, and its place as `look_back` wants it."""
+    blocks = tl.cdiv(tl.cast(row_count, tl.int64), PLAN.rows).to(tl.int32)
+    tiles = tl.cdiv(tl.cast(L, tl.int64), PLAN.steps).to(tl.int32)
+    if board is None:
+        block, first = tl.program_id(0), 0
+    else:
+        ticket = take_ticket(board)
+        block, first = ticket % blocks, ticket // blocks
+    rows = block.to(tl.int64) * PLAN.rows + tl.arange(0, PLAN.rows)  # So no offset overflows.
+    in_rows = rows < multiple(row_count, 1 if PLAN.time_axis else PLAN.vector)
+    return rows, in_rows, (block, blocks, first, tiles)
+
+
+@triton.jit
+def select_rows(tensor, rows, sizes, PLAN: tl.constexpr):
     """Narrow a tensor to this program's rows: (pointer, offset of each row, stride of time)."""
-    pointer, strides, time_stride = tensor
+    pointer, strides, time_stride = tensor[:3]
     offsets = tl.zeros_like(rows)
-    for axis in tl.static_range(len(sizes) - 1, 0, -1):
-        offsets += rows % sizes[axis] * strides[axis]
-        rows //= sizes[axis]
-    return pointer, offsets + rows * strides[0], time_stride
+    for axis in tl.static_range(len(sizes) - 1, -1, -1):
+        if PLAN.time_axis == 0 and axis == len(sizes) - 1:  # The inner axis.
+            size, stride = multiple(sizes[axis], PLAN.vector), strides[axis]
+        else:
+            size, stride = sizes[axis], multiple(strides[axis], tensor[3])
+        offsets += (rows % size if axis > 0 else rows) * stride
+        rows //= size
+    if PLAN.time_axis == 0:
+        time_stride = multiple(time_stride, tensor[3])
+    return pointer, tl.expand_dims(offsets, PLAN.time_axis), time_stride
 
 
 @triton.jit
-def read(x, t, mask, other: tl.constexpr, PLAN: tl.constexpr):
-    return numbers.load(x[0], x[1] + t * x[2], mask, other, PLAN.complex)
-
-
-@triton.jit
-def write(x, t, value, mask):
-    numbers.store(x[0], x[1] + t * x[2], value, mask)
-
-
-@triton.jit
-def tile_times(i, start, stop, PLAN: tl.constexpr):
-    """The times in the i-th tile that the scan visits.
+def tile_steps(PLAN: tl.constexpr):
+    """The steps of a tile, counted from its start in memory, in the order that they are loaded.
 
     A reversed scan loads its tile backwards, as associative_scan(reverse=True) costs many times
-    the shuffles. But wide loads only go up in memory, so each run of PLAN.run steps still does.
+    the shuffles. But a wide load only goes up in memory, and `scan_tile` turns each one round.
     """
     step = tl.arange(0, PLAN.steps)
     if PLAN.reverse:
-        i = tl.cdiv(stop - start, PLAN.steps) - 1 - i
-        step = (PLAN.steps // PLAN.run - 1 - step // PLAN.run) * PLAN.run + step % PLAN.run
-    return start + i * PLAN.steps + step[None, :]
+        VECTOR: tl.constexpr = PLAN.vector if PLAN.time_axis else 1
+        step = (PLAN.steps // VECTOR - 1 - step // VECTOR) * VECTOR + step % VECTOR
+    return tl.expand_dims(step, 1 - PLAN.time_axis)
 
 
 @triton.jit
-def last(x, PLAN: tl.constexpr):
-    """The entry of each row that the scan visits last."""
-    return numbers.pick(x, tl.arange(0, PLAN.steps)[None, :] == PLAN.steps - PLAN.run)
+def tile_start(i, place, L, PLAN: tl.constexpr):
+    """When this program's i-th tile starts, and how many steps are left, capped to fit 32 bits."""
+    tile = place[2] + i
+    if PLAN.reverse:
+        # The `&` changes nothing, but stops LLVM from keeping a falling pointer for every load.
+        tile = (place[3] - 1 - tile) & 0x7FFFFFFF
+    start = tile.to(tl.int64) * PLAN.steps
+    left = multiple(L, PLAN.vector if PLAN.time_axis else 1) - start
+    return start, tl.minimum(left, 2 * PLAN.steps).to(tl.int32)
 
 
 @triton.jit
-def scan_tile(a, b, t, mask, L, PLAN: tl.constexpr, GRADIENT: tl.constexpr):
-    """What each step of a tile keeps of the carry, and its state if the carry were zero.
-
-    Steps outside the mask are (1, 0), which changes nothing.
-    """
-    if GRADIENT:  # g[t] = a[t+1] g[t+1] + dh[t]: the gate is that of the step visited before.
-        before = t + (1 if PLAN.reverse else -1)
-        gates = numbers.conjugate(read(a, before, mask & (before >= 0) & (before < L), 1.0, PLAN))
-    else:
-        gates = read(a, t, mask, 1.0, PLAN)
-    tokens = read(b, t, mask, 0.0, PLAN)
-    gates, tokens = numbers.flip_runs(gates, PLAN.run), numbers.flip_runs(tokens, PLAN.run)
-    kept, from_zero = numbers.combine_prefixes(gates, tokens)
-    return numbers.flip_runs(kept, PLAN.run), numbers.flip_runs(from_zero, PLAN.run)
+def line_up(x, PLAN: tl.constexpr):
+    """With no wide loads to go by, Triton might deal a tile out to threads along its outer axis."""
+    if PLAN.flat:
+        x = x.reshape(x.numel)
+    return x
 
 
 @triton.jit
-def summarise(a, b, in_rows, start, stop, L, PLAN: tl.constexpr, GRADIENT: tl.constexpr):
-    """The one step that does all the steps of [start, stop)."""
-    all_kept = numbers.constant(1.0, in_rows.shape, b[0], PLAN.complex)
-    all_added = numbers.constant(0.0, in_rows.shape, b[0], PLAN.complex)
-    for i in tl.range(tl.cdiv(stop - start, PLAN.steps), num_stages=PLAN.stages):
-        t = tile_times(i, start, stop, PLAN)
-        kept, from_zero = scan_tile(a, b, t, in_rows & (t < stop), L, PLAN, GRADIENT)
-        kept, from_zero = last(kept, PLAN), last(from_zero, PLAN)
-        all_kept = numbers.multiply(kept, all_kept)
-        all_added = numbers.multiply_add(kept, all_added, from_zero)
-    return all_kept, all_added
+def address(x, start, step, PLAN: tl.constexpr):
+    """(pointer, offsets) of the times start + step in x's rows."""
+    pointer, row_offsets, time_stride = x
+    # In two parts, one for the thread and one for its register, which then folds into the load.
+    near = step % PLAN.steps_a_load
+    far = step // PLAN.steps_a_load * PLAN.steps_a_load
+    offsets = row_offsets + near.to(tl.int64) * time_stride + far.to(tl.int64) * time_stride
+    return pointer + start * time_stride * (2 if PLAN.complex else 1), line_up(offsets, PLAN)
 
 
 @triton.jit
-def summary_rows(summaries, rows, row_count, segments):
-    """The two halves of a (2, segments, rows) buffer, as gates and tokens with a step a segment."""
-    second_half = rows + segments.to(tl.int64) * row_count
-    return (summaries, rows, row_count), (summaries, second_half, row_count)
-
-
-@triton.jit(do_not_specialize=["segments"])
-def summary_kernel(
-    a, b, summaries, sizes, row_count, L, segments, PLAN: tl.constexpr, GRADIENT: tl.constexpr
-):
-    rows, segment, start, stop = locate(L, segments, PLAN)
-    in_rows = rows < row_count
-    a, b = select_rows(a, rows, sizes), select_rows(b, rows, sizes)
-    kept, added = summarise(a, b, in_rows, start, stop, L, PLAN, GRADIENT)
-    summary_a, summary_b = summary_rows(summaries, rows, row_count, segments)
-    write(summary_a, segment, kept, in_rows)
-    write(summary_b, segment, added, in_rows)
+def read(x, start, step, mask, other: tl.constexpr, PLAN: tl.constexpr):
+    pointer, offsets = address(x, start, step, PLAN)
+    tile = numbers.load(pointer, offsets, line_up(mask, PLAN), other, PLAN.complex)
+    return [part.reshape(mask.shape) for part in tile]
 
 
 @triton.jit
-def enter_segment(carry, summaries, rows, row_count, segment, segments, PLAN: tl.constexpr):
-    """Take the carry through all the segments that the scan visits before this one."""
-    if summaries is not None:
-        a, b = summary_rows(summaries, rows, row_count, segments)
-        start, stop = (segment + 1, segments) if PLAN.reverse else (0 * segment, segment)
-        kept, added = summarise(a, b, rows < row_count, start, stop, segments, PLAN, False)
-        carry = numbers.multiply_add(kept, carry, added)
-    return carry
+def write(x, start, step, tile, mask, PLAN: tl.constexpr):
+    pointer, offsets = address(x, start, step, PLAN)
+    tile = [line_up(part, PLAN) for part in tile]
+    numbers.store(pointer, offsets, tile, line_up(mask, PLAN))
 
 
 @triton.jit
 def initial_state(h0, h, rows, in_rows, sizes, PLAN: tl.constexpr):
     if h0 is None:
-        return numbers.constant(0.0, rows.shape, h[0], PLAN.complex)
+        return numbers.zeros(rows.shape, h[0], PLAN.complex)
     else:
-        return read(select_rows(h0, rows, sizes), 0, in_rows, 0.0, PLAN)
+        offsets = select_rows(h0, rows, sizes, PLAN)[1].reshape(PLAN.rows)
+        return numbers.widen(numbers.load(h0[0], offsets, in_rows, 0.0, PLAN.complex))
 
 
-@triton.jit(do_not_specialize=["segments"])
-def forward_kernel(a, b, h0, h, summaries, sizes, row_count, L, segments, PLAN: tl.constexpr):
+@triton.jit
+def forward_kernel(a, b, h0, h, board, sizes, row_count, L, PLAN: tl.constexpr):
     """h[t] = a[t] h[t-1] + b[t]."""
-    rows, segment, start, stop = locate(L, segments, PLAN)
-    in_rows = rows < row_count
-    a, b, h = select_rows(a, rows, sizes), select_rows(b, rows, sizes), select_rows(h, rows, sizes)
+    rows, in_rows, place = locate(board, row_count, L, PLAN)
     carry = initial_state(h0, h, rows, in_rows, sizes, PLAN)
-    carry = enter_segment(carry, summaries, rows, row_count, segment, segments, PLAN)
+    a, b = select_rows(a, rows, sizes, PLAN), select_rows(b, rows, sizes, PLAN)
+    h = select_rows(h, rows, sizes, PLAN)
+    in_rows, step = tl.expand_dims(in_rows, PLAN.time_axis), tile_steps(PLAN)
 
-    for i in tl.range(tl.cdiv(stop - start, PLAN.steps), num_stages=PLAN.stages):
-        t = tile_times(i, start, stop, PLAN)
-        mask = in_rows & (t < stop)
-        kept, from_zero = scan_tile(a, b, t, mask, L, PLAN, False)
-        states = numbers.multiply_add(kept, carry, from_zero)
-        write(h, t, states, mask)
-        carry = last(states, PLAN)
+    for i in tl.range(place[3] if board is None else 1, num_stages=PLAN.stages):
+        start, left = tile_start(i, place, L, PLAN)
+        mask = in_rows & (step < left)
+        gates = read(a, start, step, mask, 1.0, PLAN)  # A step (1, 0) changes nothing.
+        tokens = read(b, start, step, mask, 0.0, PLAN)
+        states, carry = scan_tile(gates, tokens, carry, board, place, PLAN)
+        write(h, start, step, states, in_rows & (step < afresh(left, place)), PLAN)
 
 
-@triton.jit(do_not_specialize=["segments"])
-def backward_kernel(
-    a, dh, h0, h, da, db, summaries, sizes, row_count, L, segments, PLAN: tl.constexpr
-):
+@triton.jit
+def backward_kernel(a, dh, h0, h, da, db, board, sizes, row_count, L, PLAN: tl.constexpr):
     """g[t] = a[t+1] g[t+1] + dh[t], db[t] = g[t], da[t] = g[t] h[t-1]. PLAN runs against time."""
-    rows, segment, start, stop = locate(L, segments, PLAN)
-    in_rows = rows < row_count
-    a, h = select_rows(a, rows, sizes), select_rows(h, rows, sizes)
-    dh = select_rows(dh, rows, sizes)
-    da, db = select_rows(da, rows, sizes), select_rows(db, rows, sizes)
-    carry = numbers.constant(0.0, rows.shape, h[0], PLAN.complex)
-    carry = enter_segment(carry, summaries, rows, row_count, segment, segments, PLAN)
+    rows, in_rows, place = locate(board, row_count, L, PLAN)
+    carry = numbers.zeros(rows.shape, h[0], PLAN.complex)
     first_state = initial_state(h0, h, rows, in_rows, sizes, PLAN)
+    first_state = numbers.expand(first_state, PLAN.time_axis)
+    a, dh = select_rows(a, rows, sizes, PLAN), select_rows(dh, rows, sizes, PLAN)
+    da, db = select_rows(da, rows, sizes, PLAN), select_rows(db, rows, sizes, PLAN)
+    h = select_rows(h, rows, sizes, PLAN)
+    in_rows, step = tl.expand_dims(in_rows, PLAN.time_axis), tile_steps(PLAN)
+    TICK: tl.constexpr = 1 if PLAN.reverse else -1  # One step on, as the forward scan ran.
+    earlier, later = step - TICK, step + TICK
 
-    for i in tl.range(tl.cdiv(stop - start, PLAN.steps), num_stages=PLAN.stages):
-        t = tile_times(i, start, stop, PLAN)
-        mask = in_rows & (t < stop)
-        previous = t + (-1 if PLAN.reverse else 1)
-        exists = (previous >= 0) & (previous < L)
-        h_previous = read(h, previous, mask & exists, 0.0, PLAN)
-        kept, from_zero = scan_tile(a, dh, t, mask, L, PLAN, True)
-        g = numbers.multiply_add(kept, carry, from_zero)
-        h_previous = numbers.where(exists, h_previous, first_state)
-        write(da, t, numbers.multiply(g, numbers.conjugate(h_previous)), mask)
-        write(db, t, g, mask)
-        carry = last(g, PLAN)
+    for i in tl.range(place[3] if board is None else 1, num_stages=PLAN.stages):
+        start, left = tile_start(i, place, L, PLAN)
+        mask = in_rows & (step < left)
+        first = tl.where(start > 0, -1, 0)
+        has_earlier = (earlier >= first) & (earlier < left)
+        h_earlier = numbers.widen(read(h, start - TICK, step, mask & has_earlier, 0.0, PLAN))
+        gates = read(a, start + TICK, step, mask & (later >= first) & (later < left), 1.0, PLAN)
+        tokens = read(dh, start, step, mask, 0.0, PLAN)
+        g, carry = scan_tile(numbers.conjugate(gates), tokens, carry, board, place, PLAN)
+        mask = in_rows & (step < afresh(left, place))
+        if PLAN.run == 0:
+            h_earlier = numbers.where(has_earlier, h_earlier, first_state)
+        elif h0 is not None:  # The same. But here a `where` would wait for each load in turn.
+            nothing = numbers.constant_like(first_state, 0.0)
+            h_earlier = numbers.add(h_earlier, numbers.where(has_earlier, nothing, first_state))
+        write(da, start, step, numbers.multiply(g, numbers.conjugate(h_earlier)), mask, PLAN)
+        write(db, start, step, g, mask, PLAN)

@@ -5,11 +5,13 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_cuda
 
 from mamba_kernels._devices import multiprocessor_count
 from mamba_kernels._recording import Recording
-from mamba_kernels.scans import tiles, triton_kernels
+from mamba_kernels.scans import tiles, triton_kernels, triton_lookback
 
 Shape = tuple[int, ...]
 
@@ -17,11 +19,16 @@ Shape = tuple[int, ...]
 class Plan(NamedTuple):
     """What a kernel knows while it is compiled."""
 
-    rows: int
+    rows: int  # The first five are those of a `tiles.Tile`.
     steps: int
+    run: int
     stages: int
+    fan: int
+    time_axis: int  # of a tile: 1 if time is the inner axis in memory, and otherwise 0
+    vector: int  # numbers along the inner axis that one load can take
+    flat: bool  # whether a tile is loaded as one long axis
+    steps_a_load: int  # steps that the threads cover with one load each, if time is outer
     reverse: bool
-    run: int  # steps that a reversed scan loads at once, in rising order; otherwise 1
     complex: bool
 
 
@@ -42,43 +49,100 @@ def merge_row_axes(shape: Shape, strides: list[Shape], dim: int) -> tuple[Shape,
     return tuple(sizes), [tuple(stride[axis] for axis in kept) for stride in strides]
 
 
+class Layout(NamedTuple):
+    """Where a tensor's numbers lie, seen from the output's inner axis."""
+
+    row_strides: Shape
+    time_stride: int
+    time_is_inner: bool
+    aligned: bool  # to 16 bytes, at its start
+
+    @property
+    def inner_stride(self) -> int:
+        return self.time_stride if self.time_is_inner else self.row_strides[-1]
+
+    @property
+    def outer_strides(self) -> Shape:
+        if self.time_is_inner:
+            return self.row_strides
+        return *self.row_strides[:-1], self.time_stride
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.inner_stride > 1 and self.outer_strides[-1] == 1
+
+    def vector(self, most: int) -> int:
+        """How many numbers along the inner axis one load can take."""
+        return math.gcd(most, *self.outer_strides) if self.inner_stride == 1 and self.aligned else 1
+
+
+def make_plan(
+    tile: tiles.Tile, layouts: list[Layout], most: int, reverse: bool, is_complex: bool
+) -> Plan:
+    time_is_inner = layouts[-1].time_is_inner
+    # A broadcast or transposed input is loaded its own way, and need not hold back the others.
+    vectors = [x.vector(most) for x in layouts if x.inner_stride and not x.is_transposed]
+    vector = min([*vectors, most, tile.steps if time_is_inner else tile.rows])
+    if tile == tiles.SMALL:  # One compilation serves every layout.
+        time_is_inner, vector = True, 1
+    flat = vector == 1 and not any(x.is_transposed for x in layouts)
+    steps_a_load = 1 if time_is_inner else max(32 * tile.warps * vector // tile.rows, 1)
+    shape = tile.rows, tile.steps, tile.run, tile.stages, tile.fan
+    return Plan(*shape, int(time_is_inner), vector, flat, steps_a_load, reverse, is_complex)
+
+
+def describe(record: Recording, x: Tensor, layout: Layout, plan: Plan) -> tuple:
+    """A tensor as the kernels take it."""
+    floats = record.apply(torch.view_as_real, x) if plan.complex else x
+    # A stride between steps is a width, which seldom changes. As a constant it saves registers.
+    time_stride = layout.time_stride if plan.time_axis else tl.constexpr(layout.time_stride)
+    unit = math.gcd(plan.vector, *layout.outer_strides)
+    return floats, layout.row_strides, time_stride, tl.constexpr(unit)
+
+
 def launch(
     record: Recording, tensors: list[Tensor | None], dim: int, reverse: bool, gradient: bool
 ) -> None:
-    """`tensors` are the kernel's first arguments: gates, tokens, ..., and last an output."""
+    """`tensors` are the kernel's first arguments: gates, tokens, h0, ..., and last an output."""
     out = tensors[-1]
     assert out is not None
     dtype = out.dtype
     if dtype.itemsize > 4:  # The kernels mix half precision with fp32, and nothing else.
         widen = partial(Tensor.to, dtype=dtype)
         tensors = [x if x is None or x.dtype == dtype else record.apply(widen, x) for x in tensors]
-    strides = [x.stride() for x in tensors if x is not None]
-    sizes, row_strides = merge_row_axes(out.shape, strides, dim)
+    given = {place: x for place, x in enumerate(tensors) if x is not None}
+    sizes, row_strides = merge_row_axes(out.shape, [x.stride() for x in given.values()], dim)
     row_count, L = math.prod(sizes), out.shape[dim]
-    time_is_inner = row_count == 1 or strides[-1][dim] < row_strides[-1][-1]
-    multiprocessors = multiprocessor_count(record.device)
-    tile, segments = tiles.choose(row_count, L, time_is_inner, dtype.itemsize, multiprocessors)
-    # Segments are whole tiles, so rounding their length up may leave the last ones with nothing.
-    tile_count = math.ceil(L / tile.steps)
-    segments = math.ceil(tile_count / math.ceil(tile_count / segments))
-    # Triton loads 16 bytes at once if it knows that rows start on multiples of 16 elements.
-    wide_loads = time_is_inner and L % 16 == 0 and not dtype.is_complex
-    run = 16 // dtype.itemsize if reverse and wide_loads else 1
-    plan = Plan(tile.rows, tile.steps, tile.stages, reverse, run, dtype.is_complex)
+    time_is_inner = row_count == 1 or out.stride(dim) < row_strides[-1][-1]
+    layouts = {
+        place: Layout(strides, x.stride(dim), time_is_inner, x.data_ptr() % 16 == 0)
+        for (place, x), strides in zip(given.items(), row_strides, strict=True)
+    }
 
-    if dtype.is_complex:
-        tensors = [None if x is None else record.apply(torch.view_as_real, x) for x in tensors]
-    steps = ((rows, stride[dim]) for rows, stride in zip(row_strides, strides, strict=True))
-    views = [None if x is None else (x, *next(steps)) for x in tensors]
-    grid, summaries = (math.ceil(row_count / tile.rows) * segments,), None
-    shared = sizes, row_count, L, segments, plan
-    if segments > 1:
-        wide = torch.promote_types(dtype.to_real(), torch.float32)
-        summaries = record.empty(2, segments, row_count, 2 if dtype.is_complex else 1, dtype=wide)
-        arguments = *views[:2], summaries, *shared, gradient
-        record.launch(triton_kernels.summary_kernel, grid, *arguments, num_warps=tile.warps)
+    tiled = [layout for place, layout in layouts.items() if place != 2]  # h0 is read just once.
+    width = 1 if time_is_inner else sizes[-1]
+    most = 1 if dtype.is_complex else 16 // dtype.itemsize
+    most = math.gcd(most, L if time_is_inner else width)
+    load_bytes = dtype.itemsize * min(layout.vector(most) for layout in tiled)
+    problem = tiles.Problem(row_count, L, width, dtype.itemsize, load_bytes, gradient)
+    tile = tiles.choose(problem, multiprocessor_count(record.device))
+    plan = make_plan(tile, tiled, most, reverse, dtype.is_complex)
+
+    programs, board = math.ceil(row_count / tile.rows), None
+    if tile.fan:
+        count = math.ceil(L / tile.steps)
+        size = triton_lookback.board_size(programs, count, tile.rows, tile.fan, dtype.is_complex)
+        word = torch.int64 if dtype.to_real() == torch.float64 else torch.int32
+        programs, board = programs * count, record.zeros(size, dtype=word)
+    options = {"num_warps": tile.warps}
+    if tile.registers and is_cuda():
+        options["maxnreg"] = tile.registers
+    views = [
+        None if x is None else describe(record, x, layouts[place], plan)
+        for place, x in enumerate(tensors)
+    ]
     kernel = triton_kernels.backward_kernel if gradient else triton_kernels.forward_kernel
-    record.launch(kernel, grid, *views, summaries, *shared, num_warps=tile.warps)
+    record.launch(kernel, (programs,), *views, board, sizes, row_count, L, plan, **options)
 
 
 def forward(record: Recording, dim: int, reverse: bool, dtype: torch.dtype) -> list[Tensor]:

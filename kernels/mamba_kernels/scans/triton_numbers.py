@@ -19,12 +19,16 @@ def multiply(x, y):
 
 
 @triton.jit
-def multiply_add(a, h, b):
-    product = multiply(a, h)
-    if len(b) == 1:
-        return (product[0] + b[0],)
+def add(x, y):
+    if len(x) == 1:
+        return (x[0] + y[0],)
     else:
-        return product[0] + b[0], product[1] + b[1]
+        return x[0] + y[0], x[1] + y[1]
+
+
+@triton.jit
+def multiply_add(a, h, b):
+    return add(multiply(a, h), b)
 
 
 @triton.jit
@@ -44,52 +48,70 @@ def where(condition, x, y):
 
 
 @triton.jit
-def pick(x, chosen):
-    """The one chosen entry of each row. Tiles cannot be indexed, so zero the rest and add up."""
-    real = tl.sum(tl.where(chosen, x[0], 0), 1, keep_dims=True)
-    if len(x) == 1:
-        return (real,)
-    else:
-        return real, tl.sum(tl.where(chosen, x[1], 0), 1, keep_dims=True)
+def expand(x, AXIS: tl.constexpr):
+    return [tl.expand_dims(part, AXIS) for part in x]
 
 
 @triton.jit
-def flip_runs(x, RUN: tl.constexpr):
-    """Reverse each run of RUN neighbours in a real tile. Free when one thread holds the run."""
-    if RUN > 1:
-        runs = tl.reshape(x[0], (x[0].shape[0], x[0].shape[1] // RUN, RUN))
-        x = (tl.reshape(tl.flip(runs, 2), x[0].shape),)
-    return x
+def pick(x, chosen, AXIS: tl.constexpr):
+    """The one chosen entry along an axis. Tiles cannot be indexed, so zero the rest and add up.
+
+    Within a thread that compiles to nothing, but only for integers: adding 0.0 changes -0.0.
+    """
+    return [from_bits(tl.sum(tl.where(chosen, to_bits(part), 0), AXIS)) for part in x]
+
+
+@triton.jit
+def last(x):
+    """(rows, steps) -> (rows,)."""
+    return pick(x, tl.arange(0, x[0].shape[1]) == x[0].shape[1] - 1, 1)
+
+
+@triton.jit
+def to_bits(x):
+    return x.to(tl.int64 if x.dtype == tl.float64 else tl.int32, bitcast=True)
+
+
+@triton.jit
+def from_bits(x):
+    return x.to(tl.float64 if x.dtype == tl.int64 else tl.float32, bitcast=True)
 
 
 @triton.jit
 def widen(x):
     """Half precision is for storage only."""
-    if x.dtype != tl.float64:
-        x = x.to(tl.float32)
-    return x
+    return [part.to(tl.float64 if part.dtype == tl.float64 else tl.float32) for part in x]
 
 
 @triton.jit
-def constant(value: tl.constexpr, shape, pointer, COMPLEX: tl.constexpr):
-    """A tile of one real value, in the dtype that `load` gives for this pointer."""
-    zero = widen(tl.zeros(shape, pointer.dtype.element_ty))
+def zeros(shape, pointer, COMPLEX: tl.constexpr):
+    """In the dtype that this pointer's numbers are widened to."""
+    zero = tl.zeros(shape, pointer.dtype.element_ty)
     if COMPLEX:
-        return zero + value, zero
+        return widen((zero, zero))
     else:
+        return widen((zero,))
+
+
+@triton.jit
+def constant_like(x, value: tl.constexpr):
+    """A tile of one real value."""
+    zero = tl.zeros_like(x[0])
+    if len(x) == 1:
         return (zero + value,)
+    else:
+        return zero + value, zero
 
 
 @triton.jit
 def load(pointer, offsets, mask, other: tl.constexpr, COMPLEX: tl.constexpr):
     """Offsets count numbers: a complex one takes two neighbouring floats."""
     if COMPLEX:
-        part = tl.arange(0, 2)[None, None, :]
-        pairs = tl.load(pointer + 2 * offsets[:, :, None] + part, mask[:, :, None], 0.0)
-        real, imaginary = tl.split(pairs)
-        return tl.where(mask, real, other), imaginary
+        part = tl.arange(0, 2)
+        pointers = pointer + 2 * tl.expand_dims(offsets, -1) + part
+        return tl.split(tl.load(pointers, tl.expand_dims(mask, -1), tl.where(part == 0, other, 0)))
     else:
-        return (widen(tl.load(pointer + offsets, mask, other)),)
+        return (tl.load(pointer + offsets, mask, other),)
 
 
 @triton.jit
@@ -97,8 +119,8 @@ def store(pointer, offsets, x, mask):
     if len(x) == 1:
         tl.store(pointer + offsets, x[0], mask)
     else:
-        part = tl.arange(0, 2)[None, None, :]
-        tl.store(pointer + 2 * offsets[:, :, None] + part, tl.join(x[0], x[1]), mask[:, :, None])
+        floats = 2 * tl.expand_dims(offsets, -1) + tl.arange(0, 2)
+        tl.store(pointer + floats, tl.join(x[0], x[1]), tl.expand_dims(mask, -1))
 
 
 @triton.jit
@@ -115,11 +137,11 @@ def combine_complex(a1_re, a1_im, b1_re, b1_im, a2_re, a2_im, b2_re, b2_im):
 
 
 @triton.jit
-def combine_prefixes(a, b):
-    """For each step of a tile, the one step that does all the tile's steps up to it."""
+def combine_prefixes(a, b, AXIS: tl.constexpr):
+    """For each step along an axis, the one step that does all the steps up to it."""
     if len(a) == 1:
-        steps = tl.associative_scan((a[0], b[0]), 1, combine)
+        steps = tl.associative_scan((a[0], b[0]), AXIS, combine)
         return (steps[0],), (steps[1],)
     else:
-        steps = tl.associative_scan((a[0], a[1], b[0], b[1]), 1, combine_complex)
+        steps = tl.associative_scan((a[0], a[1], b[0], b[1]), AXIS, combine_complex)
         return (steps[0], steps[1]), (steps[2], steps[3])
