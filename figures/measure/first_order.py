@@ -19,9 +19,15 @@ Shape = tuple[int, int, int]
 # Longest first: if a peer keeps crashing, its series is dropped, and the long rows matter most.
 SWEEP_SHAPES = [(8, 1536, 2**k) for k in range(16, 6, -1)]
 AWKWARD_SHAPES: dict[str, list[Shape]] = {
-    "few long rows": [(1, 8, 2**22), (1, 1, 2**25), (1, 128, 2**18)],
-    "ragged": [(8, 1536, 4095), (8, 1536, 2049), (64, 768, 777)],
-    "time in the middle": [(8, 4096, 1536), (1, 65536, 512)],
+    "few long rows": [(1, 8, 2**22), (1, 1, 2**25), (1, 128, 2**18), (1, 256, 2**16)],
+    "ragged": [
+        (8, 1536, 4095),
+        (8, 1536, 2049),
+        (64, 768, 777),
+        (128, 768, 197),
+        (1, 8, 2**22 + 1),
+    ],
+    "time in the middle": [(8, 4096, 1536), (1, 65536, 512), (1, 65536, 257)],
 }
 
 
