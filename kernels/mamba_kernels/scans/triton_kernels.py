@@ -41,10 +41,8 @@ def locate(board, row_count, L, PLAN: tl.constexpr):
 
 
 @triton.jit
-def select_rows(tensor, rows, sizes, PLAN: tl.constexpr):
-    """Narrow a tensor to this program's rows: (pointer, offset of each row, stride of time)."""
-    pointer, strides, time_stride = tensor[:3]
-    offsets = tl.zeros_like(rows)
+def row_starts(tensor, rows, sizes, PLAN: tl.constexpr):
+    strides, offsets = tensor[1], tl.zeros_like(rows)
     for axis in tl.static_range(len(sizes) - 1, -1, -1):
         if PLAN.time_axis == 0 and axis == len(sizes) - 1:  # The inner axis.
             size, stride = multiple(sizes[axis], PLAN.vector), strides[axis]
@@ -52,9 +50,16 @@ def select_rows(tensor, rows, sizes, PLAN: tl.constexpr):
             size, stride = sizes[axis], multiple(strides[axis], tensor[3])
         offsets += (rows % size if axis > 0 else rows) * stride
         rows //= size
+    return offsets
+
+
+@triton.jit
+def select_rows(tensor, rows, sizes, PLAN: tl.constexpr):
+    """Narrow a tensor to this program's rows: (pointer, offset of each row, stride of time)."""
+    offsets, time_stride = row_starts(tensor, rows, sizes, PLAN), tensor[2]
     if PLAN.time_axis == 0:
         time_stride = multiple(time_stride, tensor[3])
-    return pointer, tl.expand_dims(offsets, PLAN.time_axis), time_stride
+    return tensor[0], tl.expand_dims(offsets, PLAN.time_axis), time_stride
 
 
 @triton.jit
@@ -121,7 +126,7 @@ def initial_state(h0, h, rows, in_rows, sizes, PLAN: tl.constexpr):
     if h0 is None:
         return numbers.zeros(rows.shape, h[0], PLAN.complex)
     else:
-        offsets = select_rows(h0, rows, sizes, PLAN)[1].reshape(PLAN.rows)
+        offsets = row_starts(h0, rows, sizes, PLAN)
         return numbers.widen(numbers.load(h0[0], offsets, in_rows, 0.0, PLAN.complex))
 
 
