@@ -17,6 +17,7 @@ MODES = {
     Workload(64, 768, 1024): ("plain", "deterministic"),
     Workload(8, 1536, 2048, N=64): ("plain", "deterministic"),
     Workload(1, 5120, 8192): ("plain", "packed", "deterministic"),
+    Workload(1, 8192, 8192): ("plain", "packed"),
     Workload(1, 1536, 16384): ("plain", "packed"),
 }
 

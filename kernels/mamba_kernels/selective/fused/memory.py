@@ -42,7 +42,12 @@ def load(x: Strided, piece: Piece, t: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def store(x: Strided, piece: Piece, t: tl.tensor, value: tl.tensor) -> None:
-    tl.store(_elements(x, piece, t), value, mask=inside(piece, t))
+    pointers, mask = _elements(x, piece, t), inside(piece, t)
+    if piece.packed:  # Likewise for stores: only those at a sequence's two ends need be narrow.
+        whole = inside(piece, t // 8 * 8) & (t // 8 * 8 + 8 <= piece.end)
+        tl.store(pointers, value, mask=whole)
+        mask &= ~whole
+    tl.store(pointers, value, mask=mask)
 
 
 @triton.jit

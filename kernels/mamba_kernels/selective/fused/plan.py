@@ -4,6 +4,7 @@ The manual's page on the kernels explains it, and checks it against `figures/dat
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from .arguments import CHUNK
@@ -13,6 +14,7 @@ WARP = 32
 SCHEDULERS = 4  # In a multiprocessor. Each runs its own warps.
 SHORTEST_SEGMENT = 128  # Below these, a second launch costs more than it saves.
 SHORTEST_SPLIT = 512
+STRAGGLER_TURNS = 3  # The longest of some dozens of random lengths is about four times the mean.
 
 
 class Tile(NamedTuple):
@@ -83,7 +85,12 @@ def backward_tiles(N: int, span: int, ordered: bool) -> list[Tile]:
 
 
 def _cheapest(
-    tiles: list[Tile], rows: int, length: int, multiprocessors: int, summary: float
+    tiles: list[Tile],
+    rows: int,
+    length: int,
+    multiprocessors: int,
+    summary: float,
+    lost_turns: Callable[[Tile, int], float],
 ) -> Plan:
     """The tile and the number of segments that leave the busiest scheduler the least to do.
 
@@ -97,8 +104,8 @@ def _cheapest(
         tile, segments = choice
         warps = segments * ceil_div(rows, tile.channels) * tile.threads // WARP
         turns = max(ceil_div(warps, SCHEDULERS * multiprocessors), 2)
-        work = 1 + summary * (segments > 1)
-        return turns * (tile.cells + 0.7) * work * (length / segments + CHUNK + 2 * segments)
+        steps = (1 + summary * (segments > 1)) * (length / segments + CHUNK + 2 * segments)
+        return (turns + lost_turns(tile, turns)) * (tile.cells + 0.7) * steps
 
     # Past a few warps for each scheduler, more segments cannot help.
     enough = ceil_div(8 * SCHEDULERS * multiprocessors * tiles[0].channels, rows)
@@ -107,14 +114,25 @@ def _cheapest(
     return Plan(tile, ceil_div(length, segments * CHUNK) * CHUNK)
 
 
-def plan_forward(rows: int, span: int, N: int, length: int, multiprocessors: int) -> Plan:
-    """`rows` is batch x dim. A summary has all the exponentials, so splitting is dear."""
-    return _cheapest(forward_tiles(N, span), rows, length, multiprocessors, 0.75)
+def plan_forward(
+    rows: int, span: int, N: int, length: int, multiprocessors: int, packed: int = 1
+) -> Plan:
+    """`rows` is batch x dim. A summary has all the exponentials, so splitting is dear.
+
+    Of several `packed` sequences, `length` is the mean, and the card waits for the longest.
+    """
+    lost = min(packed - 1, STRAGGLER_TURNS)
+    return _cheapest(forward_tiles(N, span), rows, length, multiprocessors, 0.75, lambda *_: lost)
 
 
 def plan_backward(
     rows: int, span: int, N: int, length: int, multiprocessors: int, ordered: bool
 ) -> Plan:
     """A summary needs neither states nor sums, so splitting is cheap, if less so for small N."""
-    summary = 0.15 + 1 / max(N, 4)
-    return _cheapest(backward_tiles(N, span, ordered), rows, length, multiprocessors, summary)
+
+    def lost_turns(tile: Tile, turns: int) -> float:
+        # Registers let a scheduler take two warps at a time, and one alone is hardly quicker.
+        return turns % 2 * (0.6 if tile.threads == WARP else 1)
+
+    tiles, summary = backward_tiles(N, span, ordered), 0.15 + 1 / max(N, 4)
+    return _cheapest(tiles, rows, length, multiprocessors, summary, lost_turns)

@@ -59,7 +59,7 @@ def _plan(problem: Problem, span: int) -> tuple[Plan, int]:
     shape = span, N, mean_length, problem.multiprocessors
     waves = 1
     if not problem.backward:
-        plan = plan_forward(sequences * dim, *shape)
+        plan = plan_forward(sequences * dim, *shape, problem.packed_sequences or 1)
     else:
         plan = plan_backward(sequences * dim, *shape, problem.ordered)
     if problem.ordered:  # Each block's own dB grows with N, and waves put a bound on that.
