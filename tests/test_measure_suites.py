@@ -113,6 +113,19 @@ def test_each_suite_runs_at_tiny_sizes(suite, monkeypatch):
                 assert row["ms"] > 0 if case.timed else row["error"] < 0.1
 
 
+def test_turns_alternate_and_time_only_their_second_call(monkeypatch):
+    clock, order = [0.0], []
+
+    def call(name, seconds):
+        clock[0] += seconds if order[-1:] == [name] else 9
+        order.append(name)
+
+    monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    calls = [lambda: call("a", 0.002), lambda: call("b", 0.005)]
+    assert timer.take_turns(calls, 3) == pytest.approx([2, 5])
+    assert order == list("aabb") * 3
+
+
 def test_the_quick_benchmark_keeps_to_its_time(monkeypatch, capsys):
     monkeypatch.setattr(quick, "DIM", 2)
     assert len(quick.quick_benchmark(seconds=600, device="cpu")) == 4

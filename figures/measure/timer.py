@@ -3,7 +3,7 @@
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -79,6 +79,15 @@ def measure(
         more = _gpu_times(call, min(max(int(HOST_ROUND_MS / ms), 5), MOST_REPEATS))
         ms, times = min(ms, statistics.median(more)), times + more
     return {"ms": ms, "median_ms": statistics.median(times), "gpu_ms": gpu_ms, **memory}
+
+
+def take_turns(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """Each call's median ms on a CPU, whose speed may drift by a third from one second to the next.
+
+    A turn is an untimed call, which refills the caches and the allocator, and then a timed one.
+    """
+    times = [[_cpu_times(call, 2)[1] for call in calls] for _ in range(rounds)]
+    return [statistics.median(own) for own in zip(*times, strict=True)]
 
 
 def synchronize(device: str | torch.device) -> None:
