@@ -94,7 +94,7 @@ def test_time_is_split_only_where_the_card_would_idle():
 
     assert segments(2**16, 2**15, 132) == 1
     assert segments(64, 256, 132) == 1
-    assert segments(1024, 2**15, 132) > segments(1024, 2**15, 40) > segments(1024, 2**15, 4) == 1
+    assert segments(256, 2**15, 132) > segments(256, 2**15, 40) > segments(256, 2**15, 4) == 1
 
 
 @pytest.mark.triton
