@@ -109,7 +109,7 @@ def test_the_fused_kernels_in_the_block(device, monkeypatch):
     block = Mamba(2, d_state=2, device=device)
     arguments = torch.randn(2, 5, 2), random_state(block, 2)
     expected = from_the_loop(block, *arguments)
-    for module in ("nn.convolution", "selective.api"):
+    for module in ("nn.convolution", "selective.checks"):
         monkeypatch.setattr(f"mamba_kernels.{module}.prefers_triton", lambda _: True)
     assert_same(results(run, block, *arguments), expected, 1e-5)
 
