@@ -1119,8 +1119,8 @@ loop_cost, tree_cost = costs.loc["sequential"], costs.loc["blelloch"]
 # reading them all.
 #
 # The loop takes {{ loop_cost["measured ms"] / loop_cost["predicted ms"]:.0f }} times its
-# prediction, and shows a third cost. Python needs microseconds to launch a kernel, however small,
-# and on the machine that we measured it was slow. The loop launches {{ loop_cost["kernels"]:,.0f }}
+# prediction, and shows a third cost. Python needs microseconds to launch a kernel, however small.
+# The loop launches {{ loop_cost["kernels"]:,.0f }}
 # kernels, and its time comes to {{ 1000 * loop_cost["measured ms"] / loop_cost["kernels"]:.0f }} µs
 # for each. It also reads one number from each row at a time, which is the worst stride of all. So
 # here the tree wins after all, in spite of its bytes.
@@ -1286,7 +1286,7 @@ figure(
     caption="The plain scan beside the accelerated-scan library's three and a bare "
     "multiplication. Higher is faster. Going forward, ours follows the multiplication "
     "up to the ceiling, the speed of memory. These are the kernels alone: with Python's "
-    "time added, our short calls are slower than the library's.",
+    "time added, our shortest calls with backward are slower than its CUDA scan.",
     alt="Bandwidth against sequence length for our Triton scan, three other scans and an "
     "elementwise product.",
 )
@@ -1387,8 +1387,9 @@ figure(
 # A tile now has axes for steps, states and channels. You cannot tell Triton which thread should
 # hold what, but you can know its habits. It deals out the last axis to threads first, then the one
 # before, and whatever is left over stays within each thread. So putting time *first* is what keeps
-# it there. (The [real shape](kernels/mamba_kernels/selective/fused/layout.py) has a fourth axis, so
-# that a thread can hold two channels where that is faster.)
+# it there. (The [real shape](kernels/mamba_kernels/selective/fused/layout.py) has two more axes.
+# One lets a thread hold two channels, and the other seats threads beside those that read the same
+# shared memory.)
 
 # %% tags=["hide-input"]
 from mamba_kernels.selective.fused.plan import plan_forward
@@ -1868,8 +1869,8 @@ source("selective/fused/backward_kernels.py", "backward_tile", stop="# The rever
 # %% [markdown]
 # Then comes the reversed scan, with $dh = C \, dy$, and the rest of the last chapter's list. The
 # sum $\sum_n g_n B_n$ is the gradient of the drive, and serves both $du$ and $d\Delta$. The factor
-# `LN2` turns the rate back into $A$. `discretize_backward` only adds the terms for zero-order hold,
-# and `gate_backward` stores $dz$.
+# `LN2` turns the rate back into $A$. `discretize_backward` only adds the terms for zero-order hold.
+# And $dz$ is $y$ times a factor that `gate_backward` worked out beside $dy$.
 #
 # $$
 # \begin{aligned}
@@ -1896,11 +1897,13 @@ source("selective/fused/backward_kernels.py", "backward_tile", start="# The reve
 
 # %% tags=["hide-input"]
 source("selective/fused/backward_kernels.py", "add_projection_gradient")
+source("selective/fused/memory.py", "store_projection")
 
 # %% [markdown]
 # Atomic additions arrive in any order, and rounding depends on order, so the last bits of $dB$ and
-# $dC$ differ from run to run. Under `torch.use_deterministic_algorithms(True)` the kernel takes the
-# middle branch, and they do not.
+# $dC$ differ from run to run. Under `torch.use_deterministic_algorithms(True)` each block of
+# channels has a sum of its own, and they do not. Either way, [one last small
+# kernel](kernels/mamba_kernels/selective/fused/totals.py) adds up what was left in parts.
 #
 # ## The walk back
 #
@@ -2085,8 +2088,8 @@ alone_ms = results.ladder_ms("a scan kernel, states in memory")
 first_fused_ms = results.ladder_ms("fused and recomputed")
 
 # %% [markdown]
-# We were wrong about the chunks. They are good on a CPU, but here they are slower than their bytes
-# and launches explain, and we have not found out why. The scan kernel alone takes
+# The chunks take {{ results.ladder_ms(1) / results.ladder_ms(0):.1f }} times as long as the unfused
+# scan: they buy memory, and no speed. The scan kernel alone takes
 # {{ alone_ms / unfused_ms:.1f }} times its bound, since PyTorch needs more than one kernel to
 # discretize, and again to read out. Fusing then gains a factor of
 # {{ alone_ms / first_fused_ms:.0f }}, and all the tuning after it a factor of
@@ -2098,8 +2101,7 @@ figure(
     charts.speed_by_length(),
     caption="Every method in this tutorial, and the mambapy library's unfused tree, on our "
     "layer at other lengths. Once the card is busy, the lines are parallel: each is "
-    "linear in L, and the contest is over the constant. Switch to the whole call, and "
-    "our short calls level off at Python's cost, slower than mamba-ssm's.",
+    "linear in L, and the contest is over the constant.",
     alt="Time against length on logarithmic axes, with a line for each method and peer.",
 )
 
@@ -2123,9 +2125,8 @@ figure(
 figure(
     charts.paper_benchmark(),
     caption="The paper's setting, measured again. Attention's line is twice as steep as the "
-    "scans', because its cost is quadratic. On short sequences both attention and "
-    "mamba-ssm are faster than we are. Our line is flat there: that is Python's time, "
-    "not the scan's.",
+    "scans', because its cost is quadratic. On short sequences the scans' lines bend, "
+    "as fixed costs take over, and there attention is faster and mamba-ssm about level.",
     alt="Time against length from 512 to half a million tokens, for fused scans, unfused "
     "scans and attention.",
 )
@@ -2148,10 +2149,14 @@ if len(lost):
 # %% [markdown]
 # {{ where_we_lose }}
 #
-# A small scan is mostly overhead. On the machine that we measured, whose Python was slow and
-# erratic, a call of ours keeps the CPU busy for {{ results.host_us():.0f }} µs, to mamba-ssm's
-# {{ results.host_us("mamba-ssm"):.0f }} µs, and the GPU waits. The cure is a **CUDA graph**, which
-# records the launches once and replays them without Python.
+# Our lead is thinnest with one state to a channel, where there is little scanning to do, and on
+# small scans, which are mostly overhead. Choosing tiles and gathering arguments takes Python
+# {{ results.planning_us():.0f }} µs, far longer than such a scan. So we do it once for each shape,
+# [record](kernels/mamba_kernels/_recording.py) the launches, and play them back. A call then keeps
+# the CPU busy for {{ results.host_us():.0f }} µs, to mamba-ssm's
+# {{ results.host_us("mamba-ssm"):.0f }} µs, though both vary a good deal on a shared machine. If
+# every call has a new length, we lose. A **CUDA graph** goes further, and replays launches with no
+# Python at all.
 #
 # The first call also compiles, which took up to {{ results.first_call_s():.0f }} s. And all these
 # numbers come from one card. The kernels are compiled in our tests for Colab's T4, for an A100 and
@@ -2253,11 +2258,11 @@ with torch.no_grad():
 # {{ results.kept_bytes():.1f }} bytes for each token and model dimension; the paper gives 16 for
 # its block, and 32 for an attention layer with its MLP.
 #
-# Does a faster scan make a faster model? Not by itself. Run eagerly, a training step of the 130M
-# model goes at {{ results.model_speedup():.2f }} times its speed on mamba-ssm's scan. We lose,
-# because our GPU was waiting for its machine's slow Python, and our calls need more of it. With
-# both replayed as CUDA graphs, we win by {{ results.model_speedup(graph=True):.2f }} times. That is
-# less than the kernel's own lead, because the matrix products take as long as ever.
+# Does a faster scan make a faster model? A training step of the 130M model goes at
+# {{ results.model_speedup():.2f }} times its speed on mamba-ssm's scan. That is less than the
+# kernel's own lead, because the matrix products take as long as ever. It also needs a CPU that can
+# keep up with the GPU: on a slow one, both wait for Python. Replayed as CUDA graphs, which takes
+# the CPU out of it, the ratio is {{ results.model_speedup(graph=True):.2f }}.
 #
 # ## Selective copying
 #

@@ -23,6 +23,11 @@ def tables(kernels_alone: bool = False) -> Tables:
     return Tables(Path(os.environ.get("ANNOTATED_MAMBA_DATA") or DATA), kernels_alone)
 
 
+def h100() -> Tables:
+    """Some of the suites again, on a second card and its own host."""
+    return Tables(DATA / "h100")
+
+
 def load(name: str) -> pd.DataFrame:
     """The rows of <name>.csv that were measured without a failure."""
     return tables().ok(name)
@@ -41,9 +46,9 @@ def hardware(name: str = "shapes") -> str:
     return str(tables().read(name)["hardware"].iloc[0])
 
 
-def provenance(name: str) -> str:
+def provenance(name: str, source: Tables | None = None) -> str:
     """Where, when and how <name>.csv was measured, as a sentence of Markdown."""
-    row = tables().read(name).iloc[0]
+    row = (source or tables()).read(name).iloc[0]
     return f"{row['hardware']}; {row['versions']}; {row['date']}; `{row['command']}`."
 
 
@@ -191,19 +196,23 @@ def copying_accuracy(model: str = "selective") -> float:
 
 
 def targets_table() -> str:
-    """Each target beside its result, in Markdown."""
-    card = scorecard(tables().folder)
+    """Each target beside its result, and beside an H100's, in Markdown."""
+    card, second = scorecard(tables().folder), scorecard(h100().folder)
+
+    def results(scores: pd.DataFrame) -> pd.Series:
+        text = _on_one_line(scores["result"]).replace("", "–")
+        return text.where(scores["verdict"] != "missed", "**" + text + "**, missed")
+
     for bound, sign in {"at least": "≥", "at most": "≤", "under": "<"}.items():
         card["target"] = card["target"].str.replace(bound, sign)
-    for column in (
-        "target",
-        "result",
-        "kernels alone",
-    ):  # Keep each on one line.
-        text = card[column].str.replace(" ", "\N{NO-BREAK SPACE}").str.replace("x", "×")
-        card[column] = text.str.replace("e-0", "e\N{MINUS SIGN}\N{WORD JOINER}")
-    card["verdict"] = card["verdict"].replace("missed", "**missed**")
-    return markdown(card.rename(columns={"where": "worst case"}).rename(columns=str.capitalize))
+    columns = {"Work": card["work"], "Target": _on_one_line(card["target"])}
+    columns |= {"Result": results(card), "Worst case": card["where"], "On an H100": results(second)}
+    return markdown(pd.DataFrame(columns))
+
+
+def _on_one_line(figures: pd.Series) -> pd.Series:
+    text = figures.str.replace(" ", "\N{NO-BREAK SPACE}").str.replace("x", "×")
+    return text.str.replace("e-0", "e\N{MINUS SIGN}\N{WORD JOINER}")
 
 
 def markdown(frame: pd.DataFrame) -> str:

@@ -41,7 +41,7 @@ def modes() -> str:
 
 
 def awkward_scans() -> str:
-    rows = tables(kernels_alone=True).first_order()
+    rows = tables().first_order()
     rows = rows[(rows["group"] != SWEEP) & (rows["pass"] == FORWARD)]
     rows = rows.assign(shape=rows["shape"].str.removesuffix(" fp32"))
     shares = rows.pivot(index=["group", "shape"], columns="dtype", values="share")

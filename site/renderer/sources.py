@@ -11,7 +11,7 @@ from pygments.lexers import get_lexer_by_name
 
 from . import prose
 
-PUBLISHED = ("kernels/**/*.py", "figures/**/*.py", "figures/data/*", "tests/**/*.py")
+PUBLISHED = ("kernels/**/*.py", "figures/**/*.py", "figures/data/**/*", "tests/**/*.py")
 INDEX = "source/index.md"
 FRONT_MATTER = "---\nsearch:\n  exclude: true\nhide: [toc]\nsource: true\n---\n"
 
