@@ -75,6 +75,11 @@ def test_a_recording_keeps_no_tensor_alive():
     assert [reference() for reference in seen] == [None] * 4
 
 
+def test_inputs_on_two_devices_are_refused():
+    with pytest.raises(ValueError, match="every tensor must be on cpu, got one on meta"):
+        play(lambda record: [], (torch.ones(1), torch.ones(1, device="meta")))
+
+
 def test_only_so_many_recordings_are_kept(monkeypatch):
     monkeypatch.setattr(_recording, "MOST_RECORDINGS", 3)
 

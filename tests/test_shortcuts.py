@@ -59,6 +59,15 @@ def test_bad_arguments_still_raise_after_good_ones(device):
             selective_scan(**arguments | {name: bad}, method="triton")
 
 
+def test_a_weight_freed_before_the_backward_is_an_error(device):
+    arguments = draw(1, 2, 2, 3, device=device)
+    D = arguments["D"].requires_grad_()
+    out = selective_scan(**arguments, method="triton")
+    D.data = D.new_empty(0)  # As sharding does, without autograd's knowledge.
+    with pytest.raises(ValueError, match="D must have shape"):
+        out.sum().backward()
+
+
 @both_scans
 def test_a_lazily_negated_input_after_a_plain_one(function, pair):
     x, y = (tensor.detach() for tensor in pair)

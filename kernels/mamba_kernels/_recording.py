@@ -105,6 +105,9 @@ class Recording:
         self._launches.append(Launch(kernel, (x, y, z), self._slots(arguments), options))
 
     def finish(self, results: Tensors) -> Playback:
+        for x in self.inputs:  # Triton would check this, but not of bare addresses.
+            if x is not None and x.device != self.device:
+                raise ValueError(f"every tensor must be on {self.device}, got one on {x.device}")
         steps, wanted = list(self._steps.values()), self._numbered(results)
         if self.device.type == "cpu":
             return Playback(steps, partial(interpret, self._launches), wanted)
@@ -124,7 +127,8 @@ class Recording:
         if "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ:  # Show memory checkers every bound.
             scratch = []
         whole = [n for n in range(len(self._tensors)) if n not in scratch]
-        places = {n: place for place, n in enumerate(whole + [-1] * bool(scratch) + scratch)}
+        block = [len(self._tensors)] if scratch else []  # A number that no slot has.
+        places = {n: place for place, n in enumerate(whole + block + scratch)}
         steps = [
             Step(make, None if source is None else places[source])
             for n, (make, source) in self._steps.items()

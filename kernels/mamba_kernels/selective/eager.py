@@ -24,7 +24,7 @@ def forward(
     if method not in ("auto", "triton") or is_watched():
         return None
     save = is_differentiating(*tensors)
-    run = shortcut(_check_and_record, tensors, softplus, rule, method, return_last_state, save)
+    run = shortcut(_record_forward, tensors, softplus, rule, method, return_last_state, save)
     if run is None:
         return None
     if save:
@@ -33,19 +33,27 @@ def forward(
     return out if last_state is None else (out, last_state)
 
 
-def _check_and_record(
+def _record_forward(
     record: Recording, softplus: bool, rule: str, method: str, last: bool, save: bool
 ) -> Any:
     inputs = check_inputs(*record.inputs)
     if not operators.is_fused(inputs, choose_method(method, inputs)):
         return None
     # These need Python in every call: to read the offsets, and to add up blocks of states.
-    if inputs.A.shape[1] > MOST_STATES or (
-        inputs.cu_seqlens is not None and inputs.cu_seqlens.is_cpu
-    ):
+    offsets = inputs.cu_seqlens
+    if (offsets is not None and offsets.is_cpu) or inputs.A.shape[1] > MOST_STATES:
         return None
     out, last_state, saved = fused.load_passes().record_forward(record, softplus, rule, save)
     return out, last_state if last else None, saved
+
+
+def _record_backward(record: Recording, softplus: bool, rule: str, ordered: bool) -> Any:
+    """Checks again, since hooks and `.data =` can change what autograd has kept."""
+    *given, saved, dout, _ = record.inputs
+    inputs = check_inputs(*given)
+    if saved.shape != fused.saved_shape(inputs) or dout.shape != inputs.u.shape:
+        return None  # The operator says what is wrong.
+    return fused.load_passes().record_backward(record, softplus, rule, False, ordered)[:-1]
 
 
 class _EagerScan(Differentiated):
@@ -64,9 +72,8 @@ class _EagerScan(Differentiated):
         run = None
         if not torch.is_grad_enabled() and not is_watched():
             ordered = torch.are_deterministic_algorithms_enabled()
-            record = fused.load_passes().record_backward
-            run = shortcut(record, tensors, *ctx.options, False, ordered)
-        gradients = _by_operator(tensors, *ctx.options) if run is None else run(tensors)[:-1]
+            run = shortcut(_record_backward, tensors, *ctx.options, ordered)
+        gradients = _by_operator(tensors, *ctx.options) if run is None else run(tensors)
         return None, *gradients, None
 
 
