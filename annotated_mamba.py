@@ -2088,8 +2088,8 @@ alone_ms = results.ladder_ms("a scan kernel, states in memory")
 first_fused_ms = results.ladder_ms("fused and recomputed")
 
 # %% [markdown]
-# The chunks take {{ results.ladder_ms(1) / results.ladder_ms(0):.1f }} times as long as the unfused
-# scan: they buy memory, and no speed. The scan kernel alone takes
+# The chunks take {{ results.ladder_ms(1):.0f }} ms, and the unfused scan
+# {{ results.ladder_ms(0):.0f }} ms: they buy memory, and no speed. The scan kernel alone takes
 # {{ alone_ms / unfused_ms:.1f }} times its bound, since PyTorch needs more than one kernel to
 # discretize, and again to read out. Fusing then gains a factor of
 # {{ alone_ms / first_fused_ms:.0f }}, and all the tuning after it a factor of
