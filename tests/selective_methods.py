@@ -5,6 +5,8 @@ from unittest import mock
 import pytest
 
 from mamba_kernels.selective import chunked
+from mamba_kernels.selective.checks import check_inputs
+from mamba_kernels.selective.inputs import Inputs
 
 UNFUSED = ["sequential", "blelloch", "heinsen"]
 IN_PYTORCH = [*UNFUSED, "chunked"]
@@ -26,6 +28,10 @@ def cases(names, everywhere, others):
         rows += [(method, *case) for method in IN_PYTORCH]
         rows.append(pytest.param("triton", *case, marks=triton.marks))
     return pytest.mark.parametrize(f"method, {names}", rows, ids=str)
+
+
+def as_inputs(arguments):
+    return check_inputs(*(arguments.get(name) for name in Inputs._fields))
 
 
 def floor(method):

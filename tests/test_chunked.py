@@ -7,10 +7,8 @@ import pytest
 import torch
 
 from mamba_kernels.selective import chunked, layout, tile
-from mamba_kernels.selective.checks import check_inputs
-from mamba_kernels.selective.inputs import Inputs
 from reference import assert_all_close, assert_matches_reference, draw
-from selective_methods import shortest_chunks
+from selective_methods import as_inputs, shortest_chunks
 
 
 @contextmanager
@@ -23,10 +21,6 @@ def as_if_large(threads):
         mock.patch("torch.get_num_threads", return_value=threads),
     ):
         yield
-
-
-def as_inputs(arguments):
-    return check_inputs(*(arguments.get(name) for name in Inputs._fields))
 
 
 @pytest.mark.parametrize("reverse", [False, True])

@@ -8,8 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mamba_kernels import selective_scan
 from mamba_kernels.selective import operators
-from mamba_kernels.selective.checks import check_inputs
-from mamba_kernels.selective.inputs import Gradients, Inputs
+from mamba_kernels.selective.inputs import Gradients
 from reference import (
     assert_all_close,
     draw,
@@ -22,6 +21,7 @@ from selective_methods import (
     COMPILED_TRITON,
     TRITON,
     UNFUSED,
+    as_inputs,
     cases,
     every_method,
     floor,
@@ -39,10 +39,6 @@ PROBLEMS = {
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-
-
-def as_inputs(arguments):
-    return check_inputs(*(arguments.get(name) for name in Inputs._fields))
 
 
 @pytest.mark.parametrize(
