@@ -2137,7 +2137,7 @@ figure(
 # %% tags=["hide"]
 lost = results.losses()
 headings = {"ours": "ours (ms)", "mamba-ssm": "mamba-ssm (ms)", "speedup": "our speed-up"}
-where_we_lose = "In none of the shapes that we timed against mamba-ssm was it the faster."
+where_we_lose = "In our survey of shapes, mamba-ssm was never the faster."
 if len(lost):
     where_we_lose = (
         f"Called from Python, mamba-ssm is the faster in {len(lost)} of the "
