@@ -412,7 +412,8 @@ check("the input's weight is sigmoid(x)", B_bar, x.sigmoid())
 # %% [markdown] tags=["remember"]
 # Fixed parameters weigh an input by its age, and make a convolution. Selective $\Delta$, $B$ and
 # $C$ weigh it by its content, and leave us with a scan.
-# ([Module](kernels/mamba_kernels/selective/definition.py), [tests](tests/test_selective.py).)
+# ([Module](kernels/mamba_kernels/selective/definition.py),
+# [tests](tests/selective/test_selective.py).)
 
 # %% [markdown] page="sequential"
 # # The sequential scan
@@ -538,13 +539,13 @@ figure(
 # %% [markdown] tags=["answer"]
 # Only the latest state: $1536 \times 16 \times 4$ bytes, or 96 KiB, for ever. Attention adds 3 KiB
 # a token, and passes that after 32 tokens. For generating, the plain loop is just the right
-# algorithm, and [`selective_state_update`](kernels/mamba_kernels/selective/step.py) is one turn of
+# algorithm, and [`selective_state_update`](kernels/mamba_kernels/step/api.py) is one turn of
 # it. Our troubles come when the whole sequence is there at once.
 
 # %% [markdown] tags=["remember"]
 # The selective scan is discretize, scan, read out. Written plainly it takes $L$ steps in a row, and
 # makes tensors with $N$ times as many numbers as its input.
-# ([Module](kernels/mamba_kernels/scans/sequential.py), [tests](tests/test_scan.py).)
+# ([Module](kernels/mamba_kernels/scans/sequential.py), [tests](tests/scans/test_scan.py).)
 
 # %% [markdown] page="blelloch" nav="Blelloch's tree"
 # # Associativity and Blelloch's tree
@@ -694,7 +695,7 @@ for name, f in operations.items():
 # %% [markdown] tags=["remember"]
 # Steps compose: $(a_1, b_1)$ and then $(a_2, b_2)$ is $(a_2 a_1,\; a_2 b_1 + b_2)$. So any stretch
 # can be summarised without knowing the state that enters it. Every parallel scan rests on this.
-# ([Module](kernels/mamba_kernels/scans/blelloch.py), [tests](tests/test_scan.py).)
+# ([Module](kernels/mamba_kernels/scans/blelloch.py), [tests](tests/scans/test_scan.py).)
 
 # %% [markdown] page="heinsen" nav="Log space (Heinsen)"
 # # Log space
@@ -872,7 +873,7 @@ check("the first inf is at step 126, and the first NaN at 149", torch.cat(firsts
 # %% [markdown] tags=["remember"]
 # Dividing by a product of gates overflows, and subtracting its logarithm cancels. The loop and the
 # tree only ever *multiply* by gates, so a product that vanishes does them no harm.
-# ([Module](kernels/mamba_kernels/scans/heinsen.py), [tests](tests/test_scan.py).)
+# ([Module](kernels/mamba_kernels/scans/heinsen.py), [tests](tests/scans/test_scan.py).)
 
 # %% [markdown] page="chunks"
 # # Chunks and carries
@@ -988,7 +989,7 @@ check("and so does the layer", torch.cat([today, tomorrow], dim=-1), truth)
 
 # %% [markdown] tags=["remember"]
 # Summarise, scan the summaries, finish. All that one chunk needs from the past is the carry.
-# ([Module](kernels/mamba_kernels/scans/chunked.py), [tests](tests/test_scan.py).)
+# ([Module](kernels/mamba_kernels/scans/chunked.py), [tests](tests/scans/test_scan.py).)
 
 # %% [markdown] page="costs"
 # # Where the time goes
@@ -1274,7 +1275,7 @@ if have_triton():
 
 # %% [markdown]
 # This is already a useful kernel, and `scan(..., method="triton")` is [its grown-up
-# form](kernels/mamba_kernels/scans/triton_kernels.py), which does not bake in `L`. Predict its
+# form](kernels/mamba_kernels/scans/fused/kernels.py), which does not bake in `L`. Predict its
 # speed: it reads two tensors and writes one, exactly as `a * b` does, so at best it should take as
 # long as one multiplication. On {{ 8 * 1536:,d }} rows of 4,096 steps, the kernel reaches
 # {{ results.first_order_share():.0% }} of that speed. The tree that seemed so costly in PyTorch
@@ -1356,7 +1357,7 @@ if have_triton():
 # %% [markdown] tags=["remember"]
 # A Triton program loads tiles, computes and stores. Whatever it does not store costs no bytes. A
 # loop over tiles, with a carry, handles any length.
-# ([Module](kernels/mamba_kernels/scans/triton_kernels.py), [tests](tests/test_scan.py).)
+# ([Module](kernels/mamba_kernels/scans/fused/kernels.py), [tests](tests/scans/test_scan.py).)
 
 # %% [markdown] page="forward" nav="The fused forward"
 # # The fused forward
@@ -1544,7 +1545,7 @@ kernel_ms = partial(results.ms, kernels_alone=True)
 # Give each thread whole recurrences, keep $a$, $b$ and $h$ in registers, and do as little as
 # possible for each state. Pad with $\Delta = 0$.
 # ([Module](kernels/mamba_kernels/selective/fused/forward_kernels.py),
-# [tests](tests/test_fused.py).)
+# [tests](tests/selective/test_fused.py).)
 
 # %% [markdown] page="backward"
 # # Backward is a reversed scan
@@ -1786,7 +1787,7 @@ check("the slopes of w", torch.stack([a, (step * a - w) / rate]), slopes)
 # %% [markdown] tags=["remember"]
 # The gradient of a scan is a reversed scan, with the gates shifted by one. Everything else is
 # products and sums, but some of those products need the forward states.
-# ([Module](kernels/mamba_kernels/scans/derivatives.py), [tests](tests/test_scan.py).)
+# ([Module](kernels/mamba_kernels/scans/derivatives.py), [tests](tests/scans/test_scan.py).)
 
 # %% [markdown] page="recomputation" nav="Recomputation"
 # # Recomputation and the fused backward
@@ -1949,8 +1950,8 @@ if have_triton():
 # {{ results.peak_bytes("blelloch", BOTH) / 1e6:,.0f }} MB.
 #
 # None of this plan needs a GPU. `selective_scan(..., method="chunked")` follows it [in plain
-# PyTorch](kernels/mamba_kernels/selective/chunked.py), with a CPU's cache in the place of the chip,
-# and is what you get when there is no Triton.
+# PyTorch](kernels/mamba_kernels/selective/chunked/passes.py), with a CPU's cache in the place of
+# the chip, and is what you get when there is no Triton.
 
 # %% tags=["hide-input"]
 figure(
@@ -1965,7 +1966,7 @@ figure(
 # Save a carry now and then, and rebuild the rest on the chip: that is faster than reading it. What
 # is shared going forward must be summed going back.
 # ([Module](kernels/mamba_kernels/selective/fused/backward_kernels.py),
-# [tests](tests/test_fused.py).)
+# [tests](tests/selective/test_fused.py).)
 
 # %% [markdown] page="measurements" nav="Loop or tree?"
 # # Loop or tree?
@@ -2152,8 +2153,8 @@ if len(lost):
 # Our lead is thinnest with one state to a channel, where there is little scanning to do, and on
 # small scans, which are mostly overhead. Choosing tiles and gathering arguments takes Python
 # {{ results.planning_us():.0f }} µs, far longer than such a scan. So we do it once for each shape,
-# [record](kernels/mamba_kernels/_recording.py) the launches, and play them back. A call then keeps
-# the CPU busy for {{ results.host_us():.0f }} µs, to mamba-ssm's
+# [record](kernels/mamba_kernels/_runtime/recording.py) the launches, and play them back. A call
+# then keeps the CPU busy for {{ results.host_us():.0f }} µs, to mamba-ssm's
 # {{ results.host_us("mamba-ssm"):.0f }} µs, though both vary a good deal on a shared machine. If
 # every call has a new length, we lose. A **CUDA graph** goes further, and replays launches with no
 # Python at all.
@@ -2178,7 +2179,7 @@ figure(
 # %% [markdown] tags=["remember"]
 # Parallelism over time costs extra work, so buy only as much as it takes to fill the card. With
 # enough rows, that is little or none. ([Module](kernels/mamba_kernels/selective/fused/plan.py),
-# [tests](tests/test_fused.py).)
+# [tests](tests/selective/test_fused.py).)
 
 # %% [markdown] page="block" nav="The block, trained"
 # # The Mamba block, trained
@@ -2408,7 +2409,7 @@ figure(
 # %% [markdown] tags=["remember"]
 # The block is projections and a short convolution round one scan. Selection is learned, and it lets
 # a memory last for as many tokens as the model chooses to skip.
-# ([Module](kernels/mamba_kernels/nn/block.py), [tests](tests/test_block.py),
+# ([Module](kernels/mamba_kernels/nn/block.py), [tests](tests/nn/test_block.py),
 # [manual](site/pages/model.md).)
 
 # %% [markdown] page="beyond"

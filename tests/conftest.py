@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from mamba_kernels import _recording
+from mamba_kernels._runtime import recording
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -63,4 +63,4 @@ def _seed():
 @pytest.fixture(autouse=True)
 def _plan_afresh():
     """Some tests overrule the planners, and their plans must not reach the next test."""
-    _recording.forget()
+    recording.forget()

@@ -6,7 +6,7 @@ from types import ModuleType
 from mamba_kernels.discretization import discretize
 from mamba_kernels.scans.api import scan
 from mamba_kernels.selective.api import selective_scan, selective_scan_fn
-from mamba_kernels.selective.step import selective_state_update
+from mamba_kernels.step.api import selective_state_update
 
 __all__ = ["discretize", "scan", "selective_scan", "selective_scan_fn", "selective_state_update"]
 

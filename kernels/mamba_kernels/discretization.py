@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mamba_kernels._checks import check_broadcast, check_choice, check_tensor
+from mamba_kernels._runtime.checks import check_broadcast, check_choice, check_tensor
 
 
 def zoh(delta: Tensor, A: Tensor, B: Tensor) -> tuple[Tensor, Tensor]:

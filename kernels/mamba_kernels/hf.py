@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor
 
 from mamba_kernels.selective.api import selective_scan
-from mamba_kernels.selective.step import selective_state_update
+from mamba_kernels.step.api import selective_state_update
 
 __all__ = ["patch", "unpatch"]
 

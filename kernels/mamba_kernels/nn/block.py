@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mamba_kernels._checks import check_choice, check_shape, check_tensor
+from mamba_kernels._runtime.checks import check_choice, check_shape, check_tensor
+from mamba_kernels.convolution.ops import Convolution, convolve, last_inputs
 from mamba_kernels.nn.checks import check_count, count_sequences
-from mamba_kernels.nn.convolution import Convolution, convolve, last_inputs
-from mamba_kernels.nn.layout import apply, as_matrix, is_bare, project
+from mamba_kernels.nn.projections import apply, as_matrix, is_bare, project
 from mamba_kernels.nn.recompute import Recomputed
 from mamba_kernels.selective.api import selective_scan
-from mamba_kernels.selective.step import selective_state_update
+from mamba_kernels.step.api import selective_state_update
 
 State = tuple[Tensor, Tensor]  # (sequences, d_inner, d_conv) and (sequences, d_inner, d_state)
 

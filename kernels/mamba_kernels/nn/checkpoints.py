@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from mamba_kernels._checks import REAL_DTYPES
+from mamba_kernels._runtime.checks import REAL_DTYPES
 from mamba_kernels.nn import configs
 
 if TYPE_CHECKING:

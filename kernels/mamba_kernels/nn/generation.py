@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mamba_kernels.nn.block import State
 from mamba_kernels.nn.checks import check_count, check_tokens
-from mamba_kernels.nn.layout import has_hooks
+from mamba_kernels.nn.projections import has_hooks
 
 if TYPE_CHECKING:
     from mamba_kernels.nn.language_model import MambaLM

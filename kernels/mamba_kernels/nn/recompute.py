@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mamba_kernels.nn.convolution import Convolution, convolve, convolve_backward
-from mamba_kernels.nn.layout import as_matrix, project
-from mamba_kernels.selective import operators
+from mamba_kernels.convolution.ops import Convolution, convolve, convolve_backward
+from mamba_kernels.nn.projections import as_matrix, project
+from mamba_kernels.selective import ops
 from mamba_kernels.selective.checks import check_inputs, choose_method
 from mamba_kernels.selective.inputs import Gradients, Inputs
 
@@ -48,7 +48,7 @@ def scan_forward(inputs: Inputs) -> tuple[Tensor, ...]:
     """The output, the last state, and then whatever `scan_backward` needs."""
     method = choose_method("auto", inputs)
     # The PyTorch scan saves states twice as often as the kernel, which is too many to keep.
-    return operators.forward(inputs, True, "mamba", method, save=method == "triton")
+    return ops.forward(inputs, True, "mamba", method, save=method == "triton")
 
 
 def scan_backward(
@@ -58,8 +58,8 @@ def scan_backward(
     method = choose_method("auto", inputs)
     (states,) = saved
     if method != "triton":
-        _, _, states = operators.forward(inputs, True, "mamba", method, save=True)
-    return operators.backward(inputs, True, "mamba", method, states, dout, dlast_state, True)
+        _, _, states = ops.forward(inputs, True, "mamba", method, save=True)
+    return ops.backward(inputs, True, "mamba", method, states, dout, dlast_state, True)
 
 
 def outer(dresult: Tensor, x: Tensor, weight: Tensor) -> Tensor:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from mamba_kernels._checks import check_broadcast, check_choice, check_shape, check_tensor
-from mamba_kernels._devices import prefers_triton, require_triton
-from mamba_kernels.scans.operators import differentiable_scan
+from mamba_kernels._runtime.checks import check_broadcast, check_choice, check_shape, check_tensor
+from mamba_kernels._runtime.devices import prefers_triton, require_triton
+from mamba_kernels.scans.ops import differentiable_scan
 
 METHODS = ("auto", "sequential", "blelloch", "heinsen", "chunked", "triton")
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from mamba_kernels._checks import check_choice
+from mamba_kernels._runtime.checks import check_choice
 from mamba_kernels.scans.api import METHODS
-from mamba_kernels.selective import eager, operators
+from mamba_kernels.selective import eager, ops
 from mamba_kernels.selective.checks import check_flag, check_inputs, choose_method
 from mamba_kernels.selective.definition import definition
 
@@ -88,7 +88,7 @@ def selective_scan(
     inputs = check_inputs(*tensors)
     method = choose_method(method, inputs)
     if method in ("triton", "chunked"):
-        out, last_state, _ = operators.forward(inputs, softplus, rule, method, False)
+        out, last_state, _ = ops.forward(inputs, softplus, rule, method, False)
     else:
         out, last_state = definition(inputs, softplus, rule, method)
     return (out, last_state) if return_last_state else out

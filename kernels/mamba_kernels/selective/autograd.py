@@ -12,7 +12,7 @@ import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
-from mamba_kernels._shortcuts import BareFunction, below_autograd, is_differentiating
+from mamba_kernels._runtime.shortcuts import BareFunction, below_autograd, is_differentiating
 
 
 class Differentiated(BareFunction):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from mamba_kernels._checks import check_shape, check_tensor
-from mamba_kernels._devices import prefers_triton, require_triton
+from mamba_kernels._runtime.checks import check_shape, check_tensor
+from mamba_kernels._runtime.devices import prefers_triton, require_triton
 from mamba_kernels.selective.inputs import Inputs
 from mamba_kernels.selective.precision import real_dtype
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mamba_kernels._recording import Recording
-from mamba_kernels._shortcuts import is_differentiating, is_watched, shortcut
-from mamba_kernels.selective import fused, operators
+from mamba_kernels._runtime.recording import Recording
+from mamba_kernels._runtime.shortcuts import is_differentiating, is_watched, shortcut
+from mamba_kernels.selective import fused, ops
 from mamba_kernels.selective.autograd import Differentiated
 from mamba_kernels.selective.checks import check_inputs, choose_method
 from mamba_kernels.selective.fused.plan import MOST_STATES
@@ -37,7 +37,7 @@ def _record_forward(
     record: Recording, softplus: bool, rule: str, method: str, last: bool, save: bool
 ) -> Any:
     inputs = check_inputs(*record.inputs)
-    if not operators.is_fused(inputs, choose_method(method, inputs)):
+    if not ops.is_fused(inputs, choose_method(method, inputs)):
         return None
     # These need Python in every call: to read the offsets, and to add up blocks of states.
     offsets = inputs.cu_seqlens
@@ -80,6 +80,6 @@ class _EagerScan(Differentiated):
 def _by_operator(tensors: tuple[Any, ...], softplus: bool, rule: str) -> tuple[Any, ...]:
     *given, saved, dout, dlast_state = tensors
     inputs = check_inputs(*given)
-    g, _ = operators.backward(inputs, softplus, rule, "triton", saved, dout, dlast_state, False)
+    g, _ = ops.backward(inputs, softplus, rule, "triton", saved, dout, dlast_state, False)
     # The checks may have given B and C an axis of groups.
     return g._replace(B=g.B.view_as(given[3]), C=g.C.view_as(given[4]))

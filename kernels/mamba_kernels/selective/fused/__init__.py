@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..inputs import Gradients, Inputs
+from mamba_kernels.selective.inputs import Gradients, Inputs
+
 from .arguments import saved_shape
 from .plan import MOST_STATES
 

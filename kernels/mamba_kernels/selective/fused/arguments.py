@@ -6,7 +6,7 @@ ends with a constant too. That is the only purpose of the `end` fields.
 
 from typing import Any, NamedTuple
 
-from ..inputs import Inputs
+from mamba_kernels.selective.inputs import Inputs
 
 CHUNK = 32
 """Steps between saved states. At N = 16 they take as many bytes as a half-precision u."""

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._devices import multiprocessor_count
-from ..._recording import Recording
-from ..inputs import Inputs
+from mamba_kernels._runtime.devices import multiprocessor_count
+from mamba_kernels._runtime.recording import Recording
+from mamba_kernels.selective.inputs import Inputs
+
 from .arguments import Operands, Projection, Strided, Summaries
 from .plan import Plan, ceil_div, power_of_two
 from .preparation import check_offsets_kernel, time_major_kernel

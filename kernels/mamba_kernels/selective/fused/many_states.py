@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..inputs import Gradients, Inputs
+from mamba_kernels.selective.inputs import Gradients, Inputs
+
 from . import passes
 from .plan import MOST_STATES
 

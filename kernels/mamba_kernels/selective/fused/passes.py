@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._recording import Recording, play
-from ..inputs import Gradients, Inputs
+from mamba_kernels._runtime.recording import Recording, play
+from mamba_kernels.selective.inputs import Gradients, Inputs
+
 from .arguments import GradientBuffers, Projection, saved_shape
 from .backward_kernels import backward_kernel, summarise_backward_kernel
 from .forward_kernels import forward_kernel, summarise_forward_kernel

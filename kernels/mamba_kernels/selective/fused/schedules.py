@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._devices import interpreting
+from mamba_kernels._runtime.devices import interpreting
+
 from .arguments import CHUNK, Config, Sizes
 from .plan import Plan, Tile, ceil_div, plan_backward, plan_forward
 

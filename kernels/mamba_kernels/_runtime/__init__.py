@@ -1,0 +1,1 @@
+"""What every operator shares. Start from operator.py."""

@@ -1,0 +1,1 @@
+"""The short causal convolution in front of the scan."""

@@ -1,0 +1,1 @@
+"""The scan in Triton. To read it, start from kernels.py."""
