@@ -30,22 +30,49 @@ METHODS = {
     "blelloch": "#d98e00",
     "heinsen": "#cc6699",
     "sequential": "#8a6bbe",
+    "mambapy": "#56b4e9",
+}
+NAMES = {
+    "ours": "our kernel",  # method="auto", which on a GPU is the next
+    "triton": "our kernel",
+    "sequential": "loop",
+    "blelloch": "tree",
+    "heinsen": "log space",
+    "chunked": "chunks",
+    "mambapy": "mambapy's tree",
+    "unfused": "tuned tree",
+    "unfused, compiled": "tuned tree, compiled",
 }
 # Dash patterns, so that colour is never the only thing that tells two lines apart.
 DASHES = ([1, 0], [7, 3], [2, 2], [9, 3, 2, 3], [4, 4], [12, 4], [1, 4], [6, 2, 1, 2], [3, 6])
 
 FONT = "system-ui, -apple-system, 'Segoe UI', Helvetica, Arial, sans-serif"
-WIDTH = 7.0  # of a diagram, in inches
+# Of a diagram, in inches. A phone then shows a point as a pixel, so keep text at 10 points or more.
+WIDTH = 4.8
+SUBSCRIPTED = 14.5  # the font size at which a subscript is 10 points
+
+
+def name(key: str) -> str:
+    """What readers call an implementation in figures/data."""
+    return NAMES.get(key, key)
+
+
+def model_name(key: str) -> str:
+    """The same for a row of model.csv, in which "mamba-ssm" is our model with its scan swapped."""
+    first, comma, variant = key.partition(",")
+    whose = {"ours": "our model, our scan", "mamba-ssm": "our model, mamba-ssm's scan"}
+    return whose.get(first, first) + comma + variant
 
 
 def colours(names: Iterable[str]) -> alt.Scale:
-    """A colour scale for these series, in which a name in METHODS keeps its own colour."""
+    """A colour scale for these series, in which one of METHODS keeps its colour by either name."""
+    own = METHODS | {name(key): colour for key, colour in METHODS.items()}
     domain = list(dict.fromkeys(names))
-    taken = {METHODS[name] for name in domain if name in METHODS}
+    taken = {own[each] for each in domain if each in own}
     spare = [colour for colour in SERIES if colour not in taken]
     if len(domain) > len(taken) + len(spare):
         raise ValueError(f"names: expected at most {len(SERIES)} series, got {len(domain)}")
-    return alt.Scale(domain=domain, range=[METHODS.get(name) or spare.pop(0) for name in domain])
+    return alt.Scale(domain=domain, range=[own.get(each) or spare.pop(0) for each in domain])
 
 
 def altair_theme() -> Any:

@@ -14,67 +14,57 @@ from figures.style import DECAY, INK, INPUT, OURS, PEER, STATE
 def tensors_to_scale(batch: int, dim: int, L: int, N: int) -> Figure:
     """Each tensor as a square whose area is its size: bf16 in and out, fp32 in between."""
     narrow, wide = 2 * batch * dim * L, 4 * batch * dim * L * N
-    figure, axes = sheet((0, 14), (-0.9, 4.3))
+    figure, axes = sheet((0, 12), (7.9, -0.4))
 
     def square(x: float, y: float, size: int, colour: str, text: str = "") -> None:
-        side = 3.3 * (size / wide) ** 0.5
+        side = 3.7 * (size / wide) ** 0.5
         box(axes, x, y, text, colour, (side, side), fill=0.25)
 
+    label(axes, 0.15, 0, f"given: $u$, $\\Delta$ and $z$, {narrow / 1e6:.0f} MB each", ha="left")
     for i, (name, colour) in enumerate([("u", INPUT), (r"\Delta", DECAY), ("z", INK)]):
-        square(0.6, 3.0 - 0.85 * i, narrow, colour, f"${name}$")
-    for x in (0.45, 0.75):
-        square(x, 0.55, 2 * batch * N * L, INK)
-    label(axes, 0.6, 0.2, "$B$, $C$")
+        square(0.5 + 0.9 * i, 0.8, narrow, colour, f"${name}$")
+    for x, name in [(3.4, "$B$"), (4.4, "$C$")]:
+        square(x, 0.8, 2 * batch * N * L, INK)
+        label(axes, x + 0.35, 0.8, name)
+    label(axes, 0.15, 1.9, "made along the way: (batch, dim, N, L)", ha="left")
     for i, (name, colour) in enumerate(
         [("gates $a$", DECAY), ("tokens $b$", INPUT), ("states $h$", STATE)]
     ):
-        square(3.4 + 3.5 * i, 1.65, wide, colour, f"{name}\n{wide / 1e6:,.0f} MB")
-    square(13.2, 1.65, narrow, INK)
-    label(axes, 13.2, 2.25, "out")
-    label(axes, 6.9, 3.8, "made along the way: (batch, dim, N, L)")
-    label(axes, 0.6, 3.8, "given")
-    label(axes, 13.2, 3.8, "wanted")
-    label(axes, 0.1, -0.5, f"$u$, $\\Delta$, $z$: {narrow / 1e6:.0f} MB each", ha="left")
-    label(axes, 13.9, -0.5, f"{narrow / 1e6:.0f} MB", ha="right")
+        square(2 + 4 * i, 4.2, wide, colour, f"{name}\n{wide / 1e6:,.0f} MB")
+    label(axes, 0.15, 6.7, f"wanted: out, {narrow / 1e6:.0f} MB", ha="left")
+    square(0.5, 7.45, narrow, INK)
     return figure
 
 
 def traffic() -> Figure:
-    """Three kernels that pass their results through memory, beside one that does not."""
-    figure, axes = sheet((0, 14), (-0.2, 5.1))
-    for x, width, title in [(4.3, 8.2, "Unfused: three kernels"), (11.4, 4.8, "Fused: one kernel")]:
-        label(axes, x, 4.7, title, weight="bold")
-        box(axes, x, 0.4, "GPU memory", size=(width, 0.8), fill=0.08)
+    """Three kernels that pass their results through memory, above one that does not."""
+    figure, axes = sheet((0, 12), (9.7, -0.4))
+    unfused, fused = 0.0, 5.1  # the top of each half
+    for top, title in [(unfused, "Unfused: three kernels"), (fused, "Fused: one kernel")]:
+        label(axes, 0.1, top, title, ha="left", weight="bold")
+        box(axes, 6, top + 4, "GPU memory", size=(11.8, 0.8), fill=0.08)
 
-    def trip(x: float, up: bool, name: str, colour: str, wide: bool) -> None:
-        ends = [(x, 0.85), (x, 2.95)][:: 1 if up else -1]
-        shape = f"simple,tail_width={1.2 if wide else 0.08},head_width={1.9 if wide else 0.5}"
+    def trip(x: float, top: float, up: bool, name: str, colour: str, wide: bool) -> None:
+        ends = [(x, top + 3.55), (x, top + 1.45)][:: 1 if up else -1]
+        shape = f"simple,tail_width={1.4 if wide else 0.08},head_width={2.1 if wide else 0.5}"
         arrow(axes, ends[0], ends[1], colour, arrowstyle=f"{shape},head_length=0.9", linewidth=0)
         if wide:
-            label(axes, x, 1.9, name, color="white")
+            label(axes, x, top + 2.5, name, color="white", fontsize=12)
         else:
-            label(axes, x + 0.28, 1.9, name, rotation=90)
+            label(axes, x + 0.35, top + 2.5, name, rotation=90)
 
-    for x, name in [(1.5, "discretize"), (4.3, "scan"), (7.1, "read out")]:
-        box(axes, x, 3.6, name, size=(2.6, 1.2))
-    trip(0.4, True, "inputs", INK, False)
-    for x, up in [(1.7, False), (3.5, True)]:
-        trip(x, up, "$a$", DECAY, True)
-        trip(x + 0.62, up, "$b$", INPUT, True)
-    trip(5.1, False, "$h$", STATE, True)
-    trip(6.4, True, "$h$", STATE, True)
-    trip(7.8, False, "out", INK, False)
-
-    box(
-        axes,
-        11.4,
-        3.6,
-        "discretize, scan, read out\n$a$, $b$, $h$ stay on the chip",
-        STATE,
-        (4.8, 1.2),
-    )
-    trip(10.0, True, "inputs", INK, False)
-    trip(12.5, False, "out", INK, False)
+    for x, name in [(2, "discretize"), (6, "scan"), (10, "read out")]:
+        box(axes, x, unfused + 0.95, name, size=(3.8, 0.9))
+    for x, up in [(2.3, False), (4.7, True)]:
+        trip(x, unfused, up, "$a$", DECAY, True)
+        trip(x + 0.9, unfused, up, "$b$", INPUT, True)
+    trip(7.2, unfused, False, "$h$", STATE, True)
+    trip(8.9, unfused, True, "$h$", STATE, True)
+    words = "discretize, scan, read out: $a$, $b$, $h$ stay on the chip"
+    box(axes, 6, fused + 0.95, words, STATE, (11.8, 0.9))
+    for top in (unfused, fused):
+        trip(0.6, top, True, "inputs", INK, False)
+        trip(11, top, False, "out", INK, False)
     return figure
 
 
@@ -116,17 +106,18 @@ def calculator(
             amount="[datum.unfused, datum.fused, datum.exps][datum.row]",
             ms="1000 * datum.amount / datum.rate",
             floor=f"datum.row == (datum.fused / {bytes_per_s} > datum.exps / {exps_per_s} ? 1 : 2)",
-            text="datum.name + ', ' + format(datum.amount / 1e9, '.3~r') + ' ' + datum.unit + ', '"
-            " + format(datum.ms, '.2~r') + ' ms' + (datum.floor ? '  ← the floor' : '')",
+            text="[datum.name + (datum.floor ? '  ← the floor' : ''),"
+            " format(datum.amount / 1e9, ',.3~r') + ' ' + datum.unit + ', '"
+            " + format(datum.ms, ',.2~r') + ' ms']",
         )
         .encode(alt.Y("row:O", axis=None))
     )
     colour = alt.condition("datum.row > 0", alt.value(OURS), alt.value(PEER))
-    bars = base.mark_bar(height=18, yOffset=10, clip=True).encode(
+    bars = base.mark_bar(height=16, yOffset=17, clip=True).encode(
         alt.X("ms:Q", title="least possible time (ms, log scale)", scale=scale, axis=axis),
         x2=alt.datum(1e-4),
         color=colour,
         opacity=alt.condition("datum.row == 0 || datum.floor", alt.value(1), alt.value(0.4)),
     )
-    words = base.mark_text(align="left", dy=-10).encode(x=alt.value(2), text="text:N")
-    return alt.layer(bars, words).add_params(*sizes).properties(width="container", height=170)
+    words = base.mark_text(align="left", dy=-18).encode(x=alt.value(2), text="text:N")
+    return alt.layer(bars, words).add_params(*sizes).properties(width="container", height=200)

@@ -1,5 +1,7 @@
 """Where along a sequence each way of scanning loses its digits."""
 
+import math
+
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor
@@ -12,17 +14,17 @@ def underflow(a: Tensor) -> Figure:
     exact = a.double().log10().cumsum(-1)
     held = a.float().cumprod(-1).double().log10()
     limit = -torch.tensor(torch.finfo(torch.float32).max).log10()
-    figure = Figure(figsize=(WIDTH, 2.5))
+    figure = Figure(figsize=(WIDTH, 2.7))
     axes = figure.subplots()
     axes.plot(exact, ":", color=DECAY, label="the true product")
     axes.plot(held, color=DECAY, linewidth=2.5, label="in fp32")
     axes.axhline(float(limit), color=INK, linewidth=0.8)
-    axes.text(0, float(limit) - 3, "below here, 1 / product overflows", va="top")
+    axes.text(0, float(limit) - 3, "below here,\n1 / product overflows", va="top")
     last = int(held.isfinite().sum()) - 1
     axes.plot(last, held[last], "x", color=PEER, markersize=9, markeredgewidth=2)
-    axes.text(last, float(held[last]) - 5, "then exactly 0  ", ha="right", va="top", color=PEER)
-    axes.yaxis.set_major_formatter("$10^{{{x:.0f}}}$")
-    axes.set(xlabel="step $t$", ylabel="product of the gates, $P_t$")
+    axes.text(last, float(held[last]), "   then exactly 0", va="center", color=PEER)
+    axes.yaxis.set_major_formatter("1e{x:.0f}")
+    axes.set(xlabel="step $t$", ylabel="product of the gates")
     axes.legend(loc="upper right")
     return figure
 
@@ -37,7 +39,7 @@ def errors_along(attempts: dict[str, Tensor], truth: Tensor) -> Figure:
         (METHODS["chunked"], "^--"),
         (METHODS["sequential"], ".-"),
     ]
-    figure = Figure(figsize=(WIDTH, 3.0))
+    figure = Figure(figsize=(WIDTH, 3.4))
     axes = figure.subplots()
     for (name, h), (colour, marks) in zip(attempts.items(), looks, strict=True):
         errors = torch.stack([(h - truth)[:, w].norm() / truth[:, w].norm() for w in windows])
@@ -53,7 +55,8 @@ def errors_along(attempts: dict[str, Tensor], truth: Tensor) -> Figure:
             )
     axes.set(xscale="log", yscale="log", xlabel="step $t$", ylabel="relative error in fp32")
     axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.yaxis.set_major_formatter(lambda error, _: f"1e{math.log10(error):.0f}")
     axes.margins(y=0.15)
     axes.grid(axis="y")
-    axes.legend(loc="upper left")
+    figure.legend(loc="outside upper left", ncols=2, columnspacing=1)
     return figure

@@ -8,7 +8,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from figures.style import DASHES, DECAY, INK, INPUT, SERIES, STATE, WIDTH
+from figures.style import DASHES, DECAY, INK, INPUT, SERIES, STATE, SUBSCRIPTED, WIDTH
 from mamba_kernels import discretize, scan
 
 RULES = {
@@ -33,7 +33,7 @@ def dips(u: Tensor, delta: Tensor) -> Figure:
     clock = (delta / slices).repeat_interleave(slices).cumsum(0)
     ends, h = delta.cumsum(0), readings(u, delta)
 
-    figure = Figure(figsize=(WIDTH, 3.1))
+    figure = Figure(figsize=(WIDTH, 3.0))
     axes = figure.subplots()
     axes.plot([0, *clock], [0, *fine], color=STATE, linewidth=2, label="the reading $h$")
     axes.plot(ends, h, "o", color=STATE)
@@ -43,18 +43,20 @@ def dips(u: Tensor, delta: Tensor) -> Figure:
     ):
         name = f"cup {t}" if step else f"cup {t}: skipped"
         axes.text(
-            end - step / 2, cup + (-11 if 0 < cup < h[t] else 4), name, ha="center", color=INPUT
+            end - step / 2, cup + (-12 if 0 < cup < h[t] else 4), name, ha="center", color=INPUT
         )
         if step:
             span = {"arrowstyle": "<->", "color": DECAY, "shrinkA": 0, "shrinkB": 0}
             axes.annotate("", (end - step, -8), (end, -8), arrowprops=span)
-            axes.text(end - step / 2, -19, rf"$\Delta_{t}$", ha="center", color=DECAY)
+            axes.text(
+                end - step / 2, -24, rf"$\Delta_{t}$", ha="center", color=DECAY, size=SUBSCRIPTED
+            )
         else:
             axes.plot(end, cup, "x", color=INPUT)
     axes.set(
-        xlabel="time (s)", ylabel="temperature (°C)", ylim=(-24, 108), yticks=range(0, 101, 20)
+        xlabel="time (s)", ylabel="temperature (°C)", ylim=(-31, 110), yticks=range(0, 101, 20)
     )
-    figure.legend(loc="outside upper left", ncols=2)
+    figure.legend(loc="outside upper left", ncols=2, columnspacing=1)
     return figure
 
 
@@ -107,8 +109,8 @@ def many_speeds(step: float = 0.01, N: int = 16) -> Figure:
         axes.plot(100 * h / h[0], color=STATE, alpha=1 - 0.75 * n / N, linewidth=1.4)
         if n == 0:
             axes.text(105, float(100 * h[90] / h[0]), "$A = -1$, the slowest", color=STATE)
-    axes.text(1, -9, f"$A = -{N}$, the fastest", color=STATE)
+    axes.text(1, -11, f"$A = -{N}$, the fastest", color=STATE)
     axes.set(
-        xlabel="steps since the input", ylabel="share left (%)", xlim=(0, length), ylim=(-13, 100)
+        xlabel="steps since the input", ylabel="share left (%)", xlim=(0, length), ylim=(-16, 100)
     )
     return figure
