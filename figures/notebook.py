@@ -21,7 +21,10 @@ from matplotlib.figure import Figure
 import mamba_kernels
 
 SITE = "application/vnd.annotated-mamba+json"
+VEGA_LITE = "application/vnd.vegalite.v5+json"  # the newest that JupyterLab draws by itself
+CHART_WIDTH, DIAGRAM_WIDTH = 560, 500  # pixels, in a notebook
 PACKAGE = Path(mamba_kernels.__file__).parent
+ROOT = Path(__file__).resolve().parents[1]
 LONGEST_LISTING = 45  # lines; a longer one is to be shown in parts, with prose between
 
 # Stands in for `triton` and `tl`, so that a kernel can be defined where it cannot be run.
@@ -41,21 +44,28 @@ def figure(drawing: Any, caption: str, alt: str) -> None:
     if isinstance(drawing, Figure):
         svg = _svg(drawing)
         address = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
-        image = f'<img src="{address}" alt="{html.escape(alt)}" style="max-width: 100%">'
+        size = f'width="{DIAGRAM_WIDTH}" style="max-width: 100%"'
+        image = f'<img src="{address}" alt="{html.escape(alt)}" {size}>'
         bundle: dict[str, Any] = {"text/html": image}
         content: dict[str, Any] = {"kind": "diagram", "svg": svg}
     else:
         chart = drawing.properties(description=alt)
-        bundle = dict(chart._repr_mimebundle_())
         content = {"kind": "chart", "spec": chart.to_dict()}
+        if "google.colab" in sys.modules:  # Altair's page fetches its scripts; Colab is online
+            bundle = dict(chart._repr_mimebundle_())
+        else:
+            bundle = {VEGA_LITE: _for_jupyter(content["spec"])}
     content |= {"caption": caption, "alt": alt}
     _display(bundle | {"text/plain": f"[Figure: {alt}]", SITE: content})
     _display({"text/markdown": f"> {caption}", "text/plain": caption, SITE: {"kind": "skip"}})
 
 
-def source(file: str, *names: str, start: str | None = None, stop: str | None = None) -> None:
+def source(
+    file: str | Path, *names: str, start: str | None = None, stop: str | None = None
+) -> None:
     """Shows definitions from a file of the package, such as `source("nn/block.py", "Mamba.step")`.
 
+    Any other file of the project is named by its absolute `Path`.
     With `start` or `stop`, shows only the part from the line that holds `start` up to, but not
     including, the line that holds `stop`. The file is read, not imported, so Triton is not needed.
     """
@@ -63,7 +73,11 @@ def source(file: str, *names: str, start: str | None = None, stop: str | None = 
     code = "\n\n\n".join(text for _, text in parts)
     if (length := len(code.splitlines())) > LONGEST_LISTING:
         raise ValueError(f"{names}: expected at most {LONGEST_LISTING} lines, got {length}")
-    path, line = f"kernels/mamba_kernels/{file}", parts[0][0]
+    line = parts[0][0]
+    if Path(file).is_absolute():
+        path = Path(file).resolve().relative_to(ROOT).as_posix()
+    else:
+        path = f"kernels/mamba_kernels/{file}"
     markdown = f"`{path}`, line {line}\n\n```python\n{code}\n```"
     content = {"kind": "source", "code": code, "path": path, "line": line}
     _display({"text/markdown": markdown, "text/plain": code, SITE: content})
@@ -107,6 +121,11 @@ def check(claim: str, got: Any, want: Any, tolerance: float = 1e-5) -> None:
     if not error <= tolerance:  # written so that a NaN fails
         raise AssertionError(f"{claim}: relative error {error:.1e}, allowed {tolerance:.0e}")
     print(f"✓ {claim} ({'exactly' if error == 0 else f'relative error {error:.0e}'})")
+
+
+def _for_jupyter(spec: dict[str, Any]) -> dict[str, Any]:
+    width = {"width": CHART_WIDTH} if spec.get("width") == "container" else {}
+    return spec | width | {"$schema": "https://vega.github.io/schema/vega-lite/v5.json"}
 
 
 def _svg(drawing: Figure) -> str:

@@ -43,7 +43,7 @@ def _speedups(rows: pd.DataFrame, title: str, notes: list[str], row_height: int)
         tooltip=[
             "label",
             "pass",
-            *(alt.Tooltip(f"{x}:Q", title=f"{x} (ms)") for x in (OURS, PEER)),
+            *(alt.Tooltip(f"{x}:Q", title=f"{style.name(x)} (ms)") for x in (OURS, PEER)),
         ],
     )
     text = base.mark_text(align="left", dx=4, fontSize=11).encode(x="text_at:Q", text="text:N")
@@ -72,6 +72,6 @@ def other_shapes() -> Any:
     label = parts["unusual"].where(parts["unusual"] != "", rows["group"]) + "\n" + parts["size"]
     notes = [
         "(batch, dim, L); N = 16 and bf16 unless said",
-        f"pale: {PEER} takes under {SHORTEST_COMPARED_MS} ms",
+        f"faint: {PEER} takes under {SHORTEST_COMPARED_MS} ms",
     ]
     return _speedups(rows.assign(label=label), "Other shapes", notes, 32)

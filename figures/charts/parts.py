@@ -69,17 +69,30 @@ def legend(names: Sequence[str], **settings: Any) -> alt.Legend:
 
 
 def lines(rows: pd.DataFrame, x: alt.X, y: alt.Y, series: str = "implementation") -> Any:
-    """A line for each series, told apart by colour and dashes. The tooltip has every column."""
+    """A line for each series, told apart by colour and dashes. The tooltip has the other columns.
+
+    Two columns are special. A point is hollow where `rough` is true. A `remark` is printed under
+    the plot while its row is shown, so that each choice of the controls can have its own.
+    """
     names = list(dict.fromkeys(rows[series]))
     key = legend(names, symbolType="stroke", symbolSize=400, symbolStrokeWidth=2)
     colour = alt.Color(f"{series}:N", scale=style.colours(names), legend=key)
     dashes = alt.Scale(domain=names, range=style.DASHES[: len(names)])
     base = alt.Chart().encode(x, y, colour)
-    return alt.layer(
+    tooltip = [column for column in rows if column not in ("rough", "remark")]
+    points = base.encode(tooltip=tooltip)
+    layers = [
         base.mark_line().encode(strokeDash=alt.StrokeDash(f"{series}:N", scale=dashes, legend=key)),
-        base.mark_circle(size=30, opacity=1).encode(tooltip=list(rows.columns)),
-        data=rows,
-    )
+        points.transform_filter("!datum.rough").mark_circle(size=30, opacity=1),
+    ]
+    if "rough" in rows:
+        layers.append(points.transform_filter("datum.rough").mark_point(size=70, opacity=1))
+    if "remark" in rows:
+        remarks = alt.Chart().transform_filter("datum.remark").encode(text="remark:N")
+        layers.append(
+            remarks.mark_text(align="left", x=0, y="height", dy=54, lineBreak="\n", fontWeight=600)
+        )
+    return alt.layer(*layers, data=rows)
 
 
 def choose(chart: Any, field: str, options: Iterable[str], label: str | None = None) -> Any:

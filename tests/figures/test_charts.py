@@ -2,14 +2,14 @@
 
 import json
 
+import pandas as pd
 import pytest
 
-from figures import results
+from figures import charts, results, style
 from figures.measure.case import SUITES
 from figures.measure.scorecard import scorecard
 
 vl_convert = pytest.importorskip("vl_convert")
-charts = pytest.importorskip("figures.charts")
 
 
 @pytest.mark.parametrize("suite", SUITES)
@@ -51,3 +51,34 @@ def test_a_chart_draws_its_data_and_its_controls_change_it(name):
         after = draw()
         assert marks(after) >= 5 and after != before
         before = after
+
+
+def rows_of(chart):
+    (rows,) = chart.to_dict()["datasets"].values()
+    return pd.DataFrame(rows)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["headline", "speed_by_length", "memory_by_length", "error_by_length", "paper_benchmark"],
+)
+def test_a_chart_uses_the_shared_names(name):
+    shown = set(rows_of(getattr(charts, name)())["implementation"])
+    assert "our kernel" in shown
+    assert shown <= {*style.NAMES.values(), "mamba-ssm", "attention"}
+
+
+@pytest.mark.parametrize(
+    ("name", "controls"), [("error_by_length", ["dtype", "quantity"]), ("memory_by_length", "pass")]
+)
+def test_each_choice_has_one_remark_of_its_own(name, controls):
+    assert set(rows_of(getattr(charts, name)()).groupby(controls)["remark"].count()) == {1}
+
+
+def test_a_series_that_crashed_is_named_and_leaves_no_stray_dot():
+    rows = rows_of(charts.first_order_benchmark())
+    assert rows.groupby(["implementation", "dtype", "pass"]).size().min() > 1
+    everyone = set(rows["implementation"]) - {"a * b"}
+    for _, choice in rows.groupby(["dtype", "pass"]):
+        absent = everyone - set(choice["implementation"])
+        assert {name for name in everyone if name in choice["remark"].str.cat()} == absent
