@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from mamba_kernels._runtime import recording
+from mamba_kernels._runtime import plans
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -32,6 +32,7 @@ def pytest_configure(config):
         "triton: needs Triton, compiled or interpreted",
         "gpu: needs a GPU",
         "sanitizer: small ragged shapes to run under compute-sanitizer",
+        "slow: left out of `make test`; runs only under `-m slow`",
         "xdist_group: tests that share one worker under `--dist loadgroup`",
         "compile_targets: compiles kernels for other cards; runs only under `-m compile_targets`",
     ):
@@ -48,6 +49,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs Triton, which is not installed"))
         elif "compile_targets" in markers and not asked_to_compile:
             item.add_marker(pytest.mark.skip(reason="slow: run `pytest -m compile_targets`"))
+        elif "slow" in markers and "slow" not in config.getoption("markexpr"):
+            item.add_marker(pytest.mark.skip(reason="slow: run `pytest -m slow`"))
 
 
 @pytest.fixture(scope="session")
@@ -63,4 +66,13 @@ def _seed():
 @pytest.fixture(autouse=True)
 def _plan_afresh():
     """Some tests overrule the planners, and their plans must not reach the next test."""
-    recording.forget()
+    plans.forget()
+
+
+@pytest.fixture
+def subject(request, device):
+    """An operator on one route, for tests that `subjects.subjects` parametrises."""
+    from subjects import Subject, taking_kernels
+
+    with taking_kernels(request.param[2]):
+        yield Subject(*request.param, device)

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from mamba_kernels import selective_scan
-from mamba_kernels.scans import definition
+from mamba_kernels.scans.definition import Scan
+from mamba_kernels.scans.ops import SCAN
 
 
 class _Tally(TorchDispatchMode):
@@ -21,7 +22,8 @@ class _Tally(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.mamba_kernels.scan.default:
             with self:  # look inside our own operator
-                return definition.run(*args)
+                assert SCAN.run
+                return SCAN.run(Scan(*args))[0]
         result = func(*args, **(kwargs or {}))
         if not func.is_view and "empty" not in func.__name__ and "view" not in func.__name__:
             read = args[1:] if func is torch.ops.aten.copy_.default else args

@@ -12,7 +12,7 @@ from figures.measure.case import Case, Row
 from figures.measure.inputs import BOTH, FORWARD
 from figures.measure.timer import synchronize
 from figures.measure.workload import OURS, Workload, peer_of
-from mamba_kernels._runtime import recording
+from mamba_kernels._runtime import plans
 
 # Aligned and ragged, short and long, in no order. The first is the usual one.
 NEW_LENGTHS = (2048, 2064, 1000, 2047, 3000, 513, 4096, 777, 1536, 5001, 300, 8192, 100, 6400)
@@ -60,7 +60,7 @@ def _planning_time(work: Workload, count: int, device: str) -> Row:
     calls = [
         replace(work, length=work.length + 16 * i).call(OURS, FORWARD, device) for i in range(count)
     ]
-    recording.forget()
+    plans.forget()
     times = []
     for call in calls:
         start = time.perf_counter()

@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
+from mamba_kernels._runtime.sizes import ceil_div
 from mamba_kernels.selective.checks import check_inputs
 from mamba_kernels.selective.fused.arguments import CHUNK
-from mamba_kernels.selective.fused.plan import Plan, Tile, ceil_div
+from mamba_kernels.selective.fused.plan import Plan, Tile
 
 
 def plan(tile: Tile, length: int, segments: int = 1) -> Plan:

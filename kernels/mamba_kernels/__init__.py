@@ -3,6 +3,7 @@
 import importlib
 from types import ModuleType
 
+from mamba_kernels.convolution import ops as _ops  # noqa: F401  Saved programs name its operators.
 from mamba_kernels.discretization import discretize
 from mamba_kernels.scans.api import scan
 from mamba_kernels.selective.api import selective_scan, selective_scan_fn

@@ -1,14 +1,20 @@
-"""The convolution's Triton kernels against its PyTorch form, which test_block.py checks."""
+"""The convolution's Triton kernels against its PyTorch form, which its contract checks."""
 
 import pytest
 import torch
 
-from mamba_kernels.convolution import ops as convolution
-from mamba_kernels.convolution.ops import Convolution
-from offline_compiler import CARDS, compile_for
+from mamba_kernels.convolution.api import convolve
+from mamba_kernels.convolution.definition import Convolution, definition
 from reference import relative_error
+from subjects import taking_kernels
 
 pytestmark = pytest.mark.triton
+
+
+@pytest.fixture(autouse=True)
+def _kernels():
+    with taking_kernels(True):
+        yield
 
 
 def draw(device, batch, dim, L, W=4, bias=True, history=False, offsets=None, time_last=True):
@@ -47,11 +53,11 @@ def test_kernels_match_pytorch(device, shape, options, dtype):
     c = c._replace(x=c.x.to(dtype))
     exact = Convolution(*[None if x is None else x.double() for x in c[:4]], c.cu_seqlens)
     du = torch.randn(shape, device=device).to(dtype)
-    actual = with_gradients(convolution._fused(*c), c, du)
-    expected = with_gradients(convolution.convolve(exact), exact, du)
+    actual = with_gradients(convolve(c), c, du)
+    expected = with_gradients(definition(exact)[0], exact, du)
     for value, wanted in zip(actual, expected, strict=True):
         assert relative_error(value, wanted) <= max(1e-6, 2 * torch.finfo(dtype).eps)
-    again = with_gradients(convolution._fused(*c), c, du)
+    again = with_gradients(convolve(c), c, du)
     assert all(map(torch.equal, actual, again))
 
 
@@ -61,7 +67,7 @@ def test_malformed_offsets_read_nothing_outside(device, offsets):
     c = draw(device, 1, 3, 20, history=True, offsets=offsets)
     surrounded = torch.nn.functional.pad(c.x, (8, 8), value=torch.nan)
     c = c._replace(x=surrounded[..., 8:-8])
-    u = convolution._fused(*c)
+    u = convolve(c)
     assert all(x.isfinite().all() for x in with_gradients(u, c, torch.ones_like(u)))
 
 
@@ -70,33 +76,5 @@ def test_a_nan_crosses_no_boundary(device):
     poison = torch.zeros_like(c.x)
     poison[..., 5:9] = torch.nan
     c = c._replace(x=c.x + poison)
-    u, dx, *_ = with_gradients(convolution._fused(*c), c, poison + 1)
+    u, dx, *_ = with_gradients(convolve(c), c, poison + 1)
     assert torch.equal(u.isnan(), poison.isnan()) and torch.equal(dx.isnan(), poison.isnan())
-
-
-def test_operator(device):
-    c = draw(device, 1, 9, 70, offsets=[0, 5, 9, 70], history=True)
-    assert set(torch.library.opcheck(convolution._fused, tuple(c)).values()) == {"SUCCESS"}
-
-
-def launches():
-    from mamba_kernels.convolution import fused as convolution_kernels
-
-    for shape, options, dtype in [
-        ((8, 1536, 2048), {}, torch.bfloat16),
-        ((1, 48, 301), {"offsets": [0, 3, 301], "history": True}, torch.float16),
-        ((2, 48, 300), {"time_last": False, "bias": False}, torch.float32),
-        ((2, 48, 1), {"history": True}, torch.float32),
-    ]:
-        with torch.device("meta"):
-            c = draw("meta", *shape, **options)
-        c = c._replace(x=c.x.to(dtype))
-        convolution_kernels.backward(c, convolution_kernels.forward(c))
-
-
-@pytest.mark.compile_targets
-@pytest.mark.parametrize("card", CARDS)
-def test_kernels_compile_and_fit(card):
-    kernels = compile_for(card, launches)
-    assert len(kernels) == 12
-    assert all(shared <= CARDS[card].shared_bytes for _, shared in kernels)

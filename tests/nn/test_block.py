@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from figures.measure.model import kept_bytes
 from mamba_kernels.nn import Mamba
 from reference import relative_error
+from subjects import taking_kernels
 
 
 def block_in_a_loop(block, hidden, state, cu_seqlens):
@@ -104,14 +105,13 @@ def test_single_precision_matches_the_loop(device, fast, packed):
 
 
 @pytest.mark.triton
-def test_the_fused_kernels_in_the_block(device, monkeypatch):
+def test_the_fused_kernels_in_the_block(device):
     """What a GPU chooses anyway, so that the interpreter checks it too."""
     block = Mamba(2, d_state=2, device=device)
     arguments = torch.randn(2, 5, 2), random_state(block, 2)
     expected = from_the_loop(block, *arguments)
-    for module in ("convolution.ops", "selective.checks"):
-        monkeypatch.setattr(f"mamba_kernels.{module}.prefers_triton", lambda _: True)
-    assert_same(results(run, block, *arguments), expected, 1e-5)
+    with taking_kernels(True):
+        assert_same(results(run, block, *arguments), expected, 1e-5)
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -10,8 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mamba_kernels._runtime import recording
+from mamba_kernels import selective_scan
+from mamba_kernels._runtime import plans, private, recording
+from mamba_kernels._runtime.devices import Card
+from mamba_kernels._runtime.playback import Playback
 from mamba_kernels._runtime.recording import Recording, play
+from reference import draw
 
 
 class Interpreted:
@@ -81,14 +85,77 @@ def test_inputs_on_two_devices_are_refused():
 
 
 def test_only_so_many_recordings_are_kept(monkeypatch):
-    monkeypatch.setattr(recording, "MOST_RECORDINGS", 3)
+    monkeypatch.setattr(plans, "MOST_PLANS", 3)
 
     def identity(record):
         return record.inputs
 
     for size in range(1, 9):
         assert play(identity, (torch.ones(size),))[0].shape == (size,)
-        assert len(recording.remembered) <= 3
+        assert len(plans.remembered) <= 3
+
+
+def test_a_result_can_be_finished_after_the_launches():
+    def total(record):
+        (x,), doubled = record.inputs, record.empty(3)
+        record.launch(ADD, (1,), x, x, doubled)
+        return [record.afterwards(torch.sum, doubled)]
+
+    assert play(total, (torch.arange(3.0),)) == [6]
+
+
+@pytest.mark.parametrize(("shared_bytes", "stages"), [(1000, 4), (399, 3), (100, 1), (99, None)])
+def test_a_pass_gives_up_stages_until_it_fits_the_card(shared_bytes, stages, monkeypatch):
+    class Staged(Interpreted):
+        def warmup(self, out, stages, **options):
+            return SimpleNamespace(metadata=SimpleNamespace(shared=100 * stages))
+
+    def fill(record):
+        out = record.empty(1)
+        record.launch(Staged(torch.Tensor.fill_), (1,), out, min(4, record.most_stages))
+        return [out]
+
+    monkeypatch.setattr(recording.devices, "card", lambda _: Card(shared_bytes=shared_bytes))
+    if stages:
+        assert play(fill, (torch.ones(1),)) == [stages]
+    else:
+        with pytest.raises(RuntimeError, match="more than the 99 bytes of shared memory"):
+            play(fill, (torch.ones(1),))
+
+
+@pytest.mark.triton
+def test_this_triton_launches_as_we_assume():
+    """`launch_settings` compares our order of arguments with what Triton's own code passes."""
+    assert private.launch_settings() is not None
+
+
+@pytest.mark.triton
+def test_a_triton_that_launches_otherwise_is_noticed(monkeypatch):
+    from triton.compiler import CompiledKernel
+
+    def changed(kernel, grid):
+        return lambda *arguments, stream: kernel.run(stream, *grid, kernel.function, *arguments)
+
+    monkeypatch.setattr(CompiledKernel, "__getitem__", changed)
+    assert private.launch_settings.__wrapped__() is None
+
+
+@pytest.mark.gpu
+def test_tritons_launch_hooks_are_called(device):
+    import triton
+
+    arguments = draw(1, 3, 2, 4, device=device)
+    expected, names = selective_scan(**arguments), []
+
+    def hook(launch):
+        names.append(launch.get()["name"])
+
+    triton.knobs.runtime.launch_enter_hook.add(hook)
+    try:
+        assert torch.equal(selective_scan(**arguments), expected)
+    finally:
+        triton.knobs.runtime.launch_enter_hook.remove(hook)
+    assert names == ["time_major_kernel", "forward_kernel"]
 
 
 class Named(NamedTuple):
@@ -128,12 +195,13 @@ def test_compiled_kernels_get_each_tensors_address_in_its_place(arguments, share
     record.launch(None, (7, 2), substitute(order, names), substitute(arguments, names))
     kernel = SimpleNamespace(run=run, function="function", packed_metadata="metadata")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: "stream", raising=False)
+        patch.setattr(private, "current_stream", lambda _: "stream")
         if share:
             patch.delenv("PYTORCH_NO_CUDA_MEMORY_CACHING", raising=False)
         else:
             patch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
-        nothing, result = record.compiled([kernel], [None, names["result"]])((x, None))
+        parts = record.on_addresses([kernel], [None, 5])  # The sixth tensor is the result.
+        nothing, result = Playback(*parts, [], None)((x, None))
 
     ((received, contents),) = calls
     addresses = dict(zip(order, received[9], strict=True))

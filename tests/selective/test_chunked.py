@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mamba_kernels.selective.chunked import blocks, passes, recurrence
+from mamba_kernels.selective.inputs import Given
 from reference import assert_all_close, assert_matches_reference, draw
 from selective_methods import as_inputs, shortest_chunks
 
@@ -77,7 +78,9 @@ def test_the_backward_may_have_other_threads_than_the_forward(options):
 
     def backward(threads):
         with as_if_large(threads):
-            gradients, again = passes.backward(inputs, False, "mamba", saved, out, last_state, True)
+            gradients, again = passes.backward(
+                inputs, False, "mamba", Given(saved, out, last_state, True)
+            )
         assert_all_close({"out": again}, {"out": out})
         return {name: x for name, x in gradients._asdict().items() if x is not None}
 

@@ -12,7 +12,7 @@ from mamba_kernels import selective_scan, selective_scan_fn
 from mamba_kernels.selective import definition
 from mamba_kernels.selective.checks import check_inputs
 from mamba_kernels.selective.chunked import passes as chunked
-from mamba_kernels.selective.inputs import Inputs
+from mamba_kernels.selective.inputs import Given, Inputs
 from reference import (
     OPTIONS,
     assert_all_close,
@@ -24,6 +24,8 @@ from reference import (
     reference_scan,
 )
 from selective_methods import (
+    IN_PYTORCH,
+    SLOW_TRITON,
     cases,
     every_fast_method,
     every_method,
@@ -210,7 +212,7 @@ def test_no_packed_sequences(method, device):
     assert out.shape == (1, 4, 0) and last_state.shape == (0, 4, 3)
 
 
-@every_method
+@pytest.mark.parametrize("method", [*IN_PYTORCH, SLOW_TRITON])
 @pytest.mark.parametrize(
     "options",
     [mix for count in range(5) for mix in itertools.combinations(OPTIONS[:4], count)],
@@ -269,14 +271,6 @@ def test_the_views_that_transformers_passes(method, device):
     arguments["B"], arguments["C"] = projected[..., 3:6].mT, projected[..., 6:].mT
     arguments["u"], arguments["z"] = torch.randn(2, 12, 8, device=device).mT.chunk(2, dim=1)
     assert arguments["B"].stride() == (108, 1, 9)
-    assert_matches_reference(arguments, method, floor=floor(method))
-
-
-@every_fast_method
-def test_a_lazily_negated_view(method, device):
-    arguments = draw(2, 4, 3, 5, device=device)
-    arguments["u"] = torch.complex(arguments["u"], arguments["u"]).conj().imag
-    assert arguments["u"].is_neg()
     assert_matches_reference(arguments, method, floor=floor(method))
 
 
@@ -357,7 +351,7 @@ def test_chunked_makes_nothing_much_larger_than_u_and_nothing_in_float64(rule):
     inputs = check_inputs(*(arguments.get(name) for name in Inputs._fields))
     with shortest_chunks(), Allocations() as seen:
         out, last_state, saved = chunked.forward(inputs, True, rule, True)
-        chunked.backward(inputs, True, rule, saved, out, last_state, True)
+        chunked.backward(inputs, True, rule, Given(saved, out, last_state, True))
     assert seen.largest == saved.numel() < 1.1 * arguments["u"].numel()
     assert seen.dtypes <= {torch.float32, torch.bool}  # Apple's MPS has no float64.
 

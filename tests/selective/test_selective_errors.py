@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from mamba_kernels import selective_scan
-from mamba_kernels._runtime import devices
 from reference import assert_all_close, draw, expected_results, ours, outputs_and_gradients
 from selective_methods import every_method
 
@@ -122,11 +121,3 @@ def test_triton_on_the_cpu_needs_the_interpreter(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with pytest.raises(RuntimeError, match="GPU.*TRITON_INTERPRET=1"):
         selective_scan(**draw(2, 4, 3, 5), method="triton")
-
-
-def test_without_triton_auto_runs_and_triton_says_why_not(device, monkeypatch):
-    monkeypatch.setattr(devices, "HAS_TRITON", False)
-    arguments = draw(2, 4, 3, 5, device=device)
-    assert torch.equal(selective_scan(**arguments), selective_scan(**arguments, method="chunked"))
-    with pytest.raises(RuntimeError, match="not installed"):
-        selective_scan(**arguments, method="triton")

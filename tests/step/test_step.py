@@ -6,7 +6,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from mamba_kernels import selective_state_update
-from mamba_kernels.step import api as step
+from mamba_kernels._runtime.recording import play
+from mamba_kernels.step.definition import Token
+from mamba_kernels.step.ops import STEP
 from reference import (
     OPTIONS,
     assert_all_close,
@@ -16,13 +18,13 @@ from reference import (
     outputs_and_gradients,
     reference_scan,
 )
+from subjects import taking_kernels
 
 
 @pytest.fixture(params=["pytorch", pytest.param("triton", marks=pytest.mark.triton)])
-def backend(request, monkeypatch):
-    """Only a GPU chooses the kernel by itself; this runs either wherever the tests are."""
-    monkeypatch.setattr(step, "prefers_triton", lambda device: request.param == "triton")
-    return request.param
+def backend(request):
+    with taking_kernels(request.param == "triton"):
+        yield request.param
 
 
 def as_step(scan, t=0, heads=None):
@@ -97,11 +99,6 @@ def test_ragged_sizes(dim, N, backend, device):
 @pytest.mark.parametrize("sizes", [(0, 4, 3), (2, 0, 3), (2, 4, 0)], ids=str)
 def test_empty_sizes(sizes, backend, device):
     scan = draw(*sizes, 1, device=device)
-    assert_step_matches(scan, as_step(scan))
-
-
-def test_float64_stays_float64(backend, device):
-    scan = draw(2, 4, 3, 1, dtype=torch.float64, device=device)
     assert_step_matches(scan, as_step(scan))
 
 
@@ -206,10 +203,10 @@ def test_bad_indices_on_the_cpu_raise_and_change_nothing(indices, error, message
 @pytest.mark.triton
 @pytest.mark.sanitizer
 def test_bad_indices_that_the_host_does_not_read_give_nan(device):
-    from mamba_kernels.step import fused as step_kernel
+    from mamba_kernels.step.fused import record_step
 
     def unread(state_batch_indices, dt_softplus, **tensors):
-        return step_kernel.launch(**tensors, indices=state_batch_indices, dt_softplus=dt_softplus)
+        return play(record_step, Token(**tensors, indices=state_batch_indices), dt_softplus)[0]
 
     indices = torch.tensor([6, 1, 3, 2**40, 3, -1, 0], device=device)
     function = selective_state_update if device.type == "cuda" else unread
@@ -264,54 +261,30 @@ def test_a_bad_argument_raises_and_changes_nothing(name, value, error, message):
     assert torch.equal(arguments["state"], scan["initial_state"])
 
 
-def test_autograd_learns_that_the_state_changed(backend, device):
-    arguments = as_step(draw(2, 4, 3, 1, device=device))
+@pytest.mark.parametrize("indices", [None, torch.tensor([1, 0])], ids=["whole", "pool"])
+def test_autograd_learns_that_the_state_changed(indices, backend, device):
+    arguments = as_step(draw(2, 4, 3, 1, device=device)) | {"state_batch_indices": indices}
     loss = (torch.ones((), device=device, requires_grad=True) * arguments["state"]).sum()
     selective_state_update(**arguments)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
 
-def test_inference_mode(backend, device):
-    scan = draw(2, 4, 3, 1, device=device)
-    with torch.inference_mode():
-        assert_step_matches(scan, as_step(scan))
-
-
-@pytest.mark.parametrize("indices", [None, [1, -1]], ids=str)
-def test_opcheck(indices, backend, device):
+def test_opcheck_with_padding(backend, device):
     arguments = as_step(draw(2, 4, 3, 1, device=device))
-    tensors = [arguments[name] for name in ("state", "x", "dt", "A", "B", "C", "D", "z", "dt_bias")]
-    indices = indices and torch.tensor(indices, device=device)
-    torch.library.opcheck(step.UPDATE, (*tensors, indices, True))
+    tensors = [arguments[name] for name in Token._fields[:-1]]
+    torch.library.opcheck(STEP.op, (*tensors, torch.tensor([1, -1], device=device), True))
 
 
-def test_compiled_steps_overwrite_the_state(backend, device):
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_compiled_steps_overwrite_the_callers_state(compiler, backend, device):
     torch.compiler.reset()
-    compiled = torch.compile(selective_state_update, fullgraph=True, dynamic=True)
+    compiled = torch.compile(selective_state_update, fullgraph=True, dynamic=True, backend=compiler)
     for batch in (2, 5):
         scan = draw(batch, 4, 3, 1, device=device)
         assert_step_matches(scan, as_step(scan), compiled)
-
-
-def test_compiled_steps_have_gradients(device):
-    torch.compiler.reset()
-    compiled = torch.compile(stepping, fullgraph=True, backend="aot_eager")
-    scan = draw(2, 4, 3, 2, device=device)
-    assert_all_close(outputs_and_gradients(compiled, scan), expected_results(scan))
-
-
-def test_vmap_of_grad(device):
-    scan, xs = draw(2, 4, 3, 2, device=device), torch.randn(3, 2, 4, 2, device=device)
-    states = torch.randn(3, 2, 4, 3, device=device)
-
-    def loss(u, state, function=stepping):
-        return function(**scan | {"u": u, "initial_state": state})[0].square().sum()
-
-    gradients, losses = torch.vmap(torch.func.grad(loss))(xs, states), torch.vmap(loss)(xs, states)
-    for index in range(3):
-        expected = torch.func.grad_and_value(loss)(xs[index], states[index], reference_scan)
-        assert_all_close({0: gradients[index], 1: losses[index]}, dict(enumerate(expected)))
 
 
 @pytest.mark.gpu

@@ -3,7 +3,7 @@
 In a test, `compile_for(card, launches)` calls the module-level function `launches` in a fresh
 process, without TRITON_INTERPRET. That function calls launchers on tensors with device="meta",
 which take no memory at any size. Operators answer meta tensors from their fake implementations,
-so call the launcher beneath them.
+so call `compute` on the `Operator`.
 """
 
 import contextlib
@@ -27,34 +27,47 @@ class Card(NamedTuple):
 CARDS = {
     "sm_75": Card("cuda", 75, 32, 40, 64 * 1024),  # T4
     "sm_80": Card("cuda", 80, 32, 108, 163 * 1024),  # A100
+    "sm_89": Card("cuda", 89, 32, 58, 99 * 1024),  # L4
     "sm_90": Card("cuda", 90, 32, 132, 227 * 1024),  # H100
+    "sm_100": Card("cuda", 100, 32, 148, 227 * 1024),  # B200
+    "sm_120": Card("cuda", 120, 32, 170, 99 * 1024),  # RTX 5090
     "gfx942": Card("hip", "gfx942", 64, 304, 64 * 1024),  # MI300X
 }
 
 
 @contextlib.contextmanager
 def pretend(card):
-    """Yields a list, which gains each distinct kernel that is launched, compiled for `card`."""
+    """Yields a list, which gains each kernel that a plan settles on, compiled for `card`."""
     from triton.backends.compiler import GPUTarget
-    from triton.runtime import JITFunction, driver
+    from triton.runtime import driver
 
-    from mamba_kernels._runtime import devices
+    from mamba_kernels._runtime import devices, private, recording
 
     stand_in = mock.Mock()
     stand_in.get_current_device.return_value = card  # Triton keeps its kernels by device.
     stand_in.get_current_target.return_value = GPUTarget(card.backend, card.arch, card.warp_size)
-    kernels, run = [], JITFunction.run
+    own = devices.Card(
+        card.multiprocessors, card.shared_bytes, card.warp_size, card.backend == "hip"
+    )
+    kernels, tried = [], []
+    compile_kernel, finish = private.compile_kernel, recording.Recording.finish
 
-    def compile_only(self, *args, warmup, **kwargs):
-        kernel = run(self, *args, warmup=True, **kwargs)
-        if kernel not in kernels:
-            kernels.append(kernel)
-        return kernel
+    def compile_and_note(*arguments):
+        tried.append(compile_kernel(*arguments))
+        return tried[-1]
+
+    def finish_without_launching(record, results):
+        tried.clear()
+        if (playback := finish(record, results)) is None:
+            return None
+        kernels.extend(kernel for kernel in dict.fromkeys(tried) if kernel not in kernels)
+        return playback._replace(start=lambda tensors: None)
 
     with (
         mock.patch.object(type(driver), "active", stand_in),
-        mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch.object(devices, "_multiprocessor_count", lambda _: card.multiprocessors),
+        mock.patch.object(private, "compile_kernel", compile_and_note),
+        mock.patch.object(recording.Recording, "finish", finish_without_launching),
+        mock.patch.multiple(devices, card=lambda _: own, prefers_kernels=lambda _: True),
     ):
         yield kernels
 

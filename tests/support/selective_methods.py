@@ -12,6 +12,7 @@ UNFUSED = ["sequential", "blelloch", "heinsen"]
 IN_PYTORCH = [*UNFUSED, "chunked"]
 TRITON = pytest.param("triton", marks=pytest.mark.triton)
 COMPILED_TRITON = pytest.param("triton", marks=[pytest.mark.triton, pytest.mark.gpu])
+SLOW_TRITON = pytest.param("triton", marks=[pytest.mark.triton, pytest.mark.slow])
 
 every_method = pytest.mark.parametrize("method", [*IN_PYTORCH, TRITON])
 # For sizes that the interpreter would take minutes over.

@@ -45,3 +45,29 @@ def check_broadcast(name: str, value: Tensor, other_name: str, other: Tensor) ->
                 f"{name} must broadcast against {other_name} of shape {tuple(other.shape)}, "
                 f"got {tuple(value.shape)}"
             )
+
+
+def check_real(
+    name: str, value: Tensor, device: torch.device, shape: tuple[int, ...], meaning: str
+) -> None:
+    check_tensor(name, value, device)
+    check_shape(name, value, shape, meaning)
+
+
+def check_flag(name: str, value: object) -> bool:
+    """Catches a tensor or a string that slipped into a flag's position."""
+    if value is not None and not isinstance(value, int):
+        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+    return bool(value)
+
+
+def check_indices(name: str, value: object, device: torch.device) -> None:
+    """Require a vector of integers, on `device` or on the CPU."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must have dtype int32 or int64, got {value.dtype}")
+    if not value.is_cpu and value.device != device:
+        raise ValueError(f"{name} must be on device {device} or the CPU, got {value.device}")
+    if value.ndim != 1:
+        raise ValueError(f"{name} must have one axis, got shape {tuple(value.shape)}")

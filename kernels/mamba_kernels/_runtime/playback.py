@@ -1,13 +1,14 @@
 """Plays a `Recording` back: allocates its tensors, and starts its kernels."""
 
-from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-Tensors = Sequence[Tensor | None]
+from mamba_kernels._runtime import private
+from mamba_kernels._runtime.plans import Tensors
+from mamba_kernels._runtime.schema import picker
 
 
 class Slot(NamedTuple):
@@ -36,18 +37,22 @@ class Playback(NamedTuple):
     steps: list[Step]
     start: Callable[[list[Any]], None]
     results: list[int | None]
-    gpu: int | None = None
+    finishes: list[tuple[int, Callable[[Tensor], Tensor]]]  # For the results at these places.
+    gpu: int | None
 
-    def __call__(self, inputs: Tensors) -> list[Any]:
-        steps, start, results, gpu = self
-        if gpu is not None and gpu != torch._C._cuda_getDevice():
+    def __call__(self, inputs: Tensors, /) -> list[Any]:
+        steps, start, results, finishes, gpu = self
+        if gpu is not None and gpu != private.current_gpu():
             with torch.cuda.device(gpu):
                 return self(inputs)
         tensors = list(inputs)
         for make, source in steps:
             tensors.append(make() if source is None else make(tensors[source]))
         start(tensors)
-        return [None if number is None else tensors[number] for number in results]
+        found: list[Any] = [None if number is None else tensors[number] for number in results]
+        for place, finish in finishes:
+            found[place] = finish(found[place])
+        return found
 
 
 class Starter:
@@ -66,15 +71,11 @@ class Starter:
         gpu: int,
     ) -> None:
         """`places` says where each slot's address is among the values."""
-        import triton
-
-        self._settings, self._gpu = triton.knobs.runtime, gpu
-        self._places, self._offsets = places, offsets
+        self._places, self._offsets, self._gpu = places, offsets, gpu
         self._rest: list[Any] = []
         self._tuples: list[tuple[int, Callable[[list[Any]], Any]]] = []
-        # Reading `run` loads the kernel, so it must come before `function`.
-        self._kernels = [
-            (kernel, launch.grid, kernel.run, kernel.function, self._place(launch.arguments))
+        self._launches = [
+            (private.bare_launch(kernel, launch.grid), self._place(launch.arguments))
             for kernel, launch in zip(kernels, launches, strict=True)
         ]
 
@@ -84,9 +85,8 @@ class Starter:
         parts = [self._place(part) for part in x] if _holds_slot(x) else []
         place = len(self._places) + len(self._rest)
         self._rest.append(x)
-        if parts:  # Given one index, itemgetter makes no tuple.
-            pick = itemgetter(*parts) if len(parts) > 1 else lambda values: (values[parts[0]],)
-            self._tuples.append((place, pick))
+        if parts:
+            self._tuples.append((place, picker(parts)))
         return place
 
     def __call__(self, tensors: list[Any]) -> None:
@@ -97,21 +97,9 @@ class Starter:
         values += self._rest
         for place, pick in self._tuples:
             values[place] = pick(values)
-        stream = torch._C._cuda_getCurrentRawStream(self._gpu)
-        hook = self._settings.launch_enter_hook
-        profiled = getattr(hook, "calls", hook)
-        for kernel, grid, run, function, place in self._kernels:
-            if profiled:  # Triton's own way in tells its profiler.
-                kernel[grid](*values[place])
-            else:
-                metadata = kernel.packed_metadata
-                run(*grid, stream, function, metadata, None, None, None, *values[place])
-
-
-def interpret(launches: list[Launch], tensors: list[Any]) -> None:
-    """Triton's interpreter wants the tensors themselves."""
-    for kernel, grid, arguments, options in launches:
-        kernel[grid](*fill(arguments, tensors), **options)
+        stream = private.current_stream(self._gpu)
+        for launch, place in self._launches:
+            launch(stream, values[place])
 
 
 def fill(x: Any, tensors: list[Any]) -> Any:

@@ -14,55 +14,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mamba_kernels._runtime.devices import on_device
-from mamba_kernels._runtime.playback import (
-    Launch,
-    Playback,
-    Slot,
-    Starter,
-    Step,
-    Tensors,
-    fill,
-    interpret,
-    same_kind,
-)
+from mamba_kernels._runtime import devices, private
+from mamba_kernels._runtime.plans import Tensors, plan_for
+from mamba_kernels._runtime.playback import Launch, Playback, Slot, Starter, Step, fill, same_kind
+from mamba_kernels._runtime.sizes import ceil_div
 
 ALIGNMENT = 512  # Bytes, as PyTorch's own allocations have.
-MOST_RECORDINGS = 4096  # Past this, all are forgotten, and made again as they are needed.
-
-remembered: dict[Hashable, Any] = {}
+MOST_STAGES = 5
 
 
-def play(record: Callable[..., Tensors], tensors: Tensors, *options: Hashable) -> list[Any]:
+def play(record: Callable[..., Tensors], tensors: Tensors, *options: Hashable) -> Tensors:
     """Do what `record(recording, *options)` records for these inputs, and give what it returns."""
-    return playback(record, tensors, signature(tensors), options)(tensors)
+    return plan_for(_plan, tensors, (record, *options))(tensors)
 
 
-def playback(record: Callable, tensors: Tensors, described: Hashable, options: tuple) -> Any:
-    """The `Playback` for tensors so described, or None if `record` declines by returning that."""
-    key = record, options, described
-    found = remembered.get(key, key)
-    if found is key:
-        recording = Recording(tensors)
-        with on_device(recording.device):
-            results = record(recording, *options)
-            found = None if results is None else recording.finish(results)
-        if len(remembered) >= MOST_RECORDINGS:
-            forget()
-        remembered[key] = found
-    return found
+def _plan(tensors: Tensors, options: tuple) -> Any:
+    return record_pass(lambda recording: options[0](recording, *options[1:]), tensors)
 
 
-def forget() -> None:
-    remembered.clear()
+def record_pass(
+    record: Callable[["Recording"], Tensors | None], tensors: Tensors
+) -> Playback | None:
+    """None if `record` declines by returning that.
 
-
-def signature(tensors: Tensors) -> tuple[Any, ...]:
-    """All that a plan may depend on, or a kernel be compiled specially for."""
-    return tuple([
-        None if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16)
-        for x in tensors
-    ])  # fmt: skip
+    Each stage of a loop's pipeline takes shared memory, and only the compiler knows how much.
+    So a pass that does not fit the card is recorded again, with fewer.
+    """
+    for most_stages in range(MOST_STAGES, 0, -1):
+        recording = Recording(tensors, most_stages)
+        with devices.on_device(recording.device):
+            if (results := record(recording)) is None:
+                return None
+            if playback := recording.finish(results):
+                return playback
+    raise RuntimeError(
+        f"a kernel needs more than the {recording.card.shared_bytes} bytes of shared memory "
+        f"that {recording.device} has"
+    )
 
 
 class Recording:
@@ -72,10 +60,12 @@ class Recording:
     takes those and the inputs themselves, nested in tuples at will, but not views of them.
     """
 
-    def __init__(self, inputs: Tensors) -> None:
+    def __init__(self, inputs: Tensors, most_stages: int = MOST_STAGES) -> None:
         # Aliases, so that one tensor passed twice is still two inputs.
         self.inputs: list[Any] = [None if x is None else x.detach() for x in inputs]
         self.device = self.inputs[0].device
+        self.card, self.most_stages = devices.card(self.device), most_stages
+        self._finishes: dict[int, Callable[[Tensor], Tensor]] = {}
         self._tensors = list(self.inputs)
         self._numbers = {id(x): number for number, x in enumerate(self.inputs)}
         self._steps: dict[int, Step] = {}  # By the number of the tensor that each makes.
@@ -97,31 +87,51 @@ class Recording:
         """`function(x)`, by PyTorch, in every call and before any launch."""
         return self._add(function(x).detach(), Step(function, self._numbers[id(x)]))
 
+    def afterwards(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Return this as a result, to give `function(x)` once the kernels have been launched."""
+        self._finishes[id(x)] = function
+        return x
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         """As `kernel[grid](*arguments, **options)`, with every argument given by position."""
         # Triton 3.9 warns that it will stop fusing multiply-adds unless asked to.
         options["enable_fp_fusion"] = True
+        if self.card.is_amd or not options.get("maxnreg"):
+            options.pop("maxnreg", None)
         x, y, z = (*grid, 1, 1)[:3]
         self._launches.append(Launch(kernel, (x, y, z), self._slots(arguments), options))
 
-    def finish(self, results: Tensors) -> Playback:
+    def finish(self, results: Tensors) -> Playback | None:
+        """None if a kernel does not fit the card's shared memory."""
         for x in self.inputs:  # Triton would check this, but not of bare addresses.
             if x is not None and x.device != self.device:
                 raise ValueError(f"every tensor must be on {self.device}, got one on {x.device}")
-        steps, wanted = list(self._steps.values()), self._numbered(results)
-        if self.device.type == "cpu":
-            return Playback(steps, partial(interpret, self._launches), wanted)
-        kernels = [
-            kernel.warmup(*fill(arguments, self._tensors), grid=grid, **options)
-            for kernel, grid, arguments, options in self._launches
-        ]
-        if self.device.type == "meta":  # Enough to see that the kernels compile.
-            return Playback(steps, lambda _: None, wanted)
-        return self.compiled(kernels, results)
+        kernels = []
+        for kernel, grid, arguments, options in self._launches:
+            filled = fill(arguments, self._tensors)
+            kernels.append(private.compile_kernel(kernel, grid, filled, options))
+            if private.shared_bytes(kernels[-1]) > self.card.shared_bytes:
+                return None
+        steps, start = list(self._steps.values()), self._plain_start()
+        wanted = [None if x is None else self._numbers[id(x)] for x in results]
+        gpu = self.device.index if self.device.type == "cuda" else None
+        if gpu is not None and all(kernels) and private.launch_settings():
+            steps, start, wanted = self.on_addresses(kernels, wanted)
+        finishes = [(i, f) for i, x in enumerate(results) if (f := self._finishes.get(id(x)))]
+        return Playback(steps, start, wanted, finishes, gpu)
 
-    def compiled(self, kernels: list[Any], results: Tensors) -> Playback:
+    def _plain_start(self) -> Callable[[list[Any]], None]:
+        """Triton's usual way in, and the only one to its interpreter."""
+        launches = self._launches  # Not `self`, which would keep the inputs alive.
+
+        def start(tensors: list[Any]) -> None:
+            for kernel, grid, arguments, options in launches:
+                kernel[grid](*fill(arguments, tensors), **options)
+
+        return start
+
+    def on_addresses(self, kernels: list[Any], wanted: list[Any]) -> tuple[list, Starter, list]:
         """Tensors that only the kernels touch are carved from one allocation, made last."""
-        wanted = self._numbered(results)
         exposed = {*wanted, *(source for _, source in self._steps.values())}
         scratch = [n for n, step in self._steps.items() if step.source is None and n not in exposed]
         if "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ:  # Show memory checkers every bound.
@@ -137,25 +147,20 @@ class Recording:
         offsets, size = [], 0
         for n in scratch:
             offsets.append(size)
-            size += -(-self._tensors[n].nbytes // ALIGNMENT) * ALIGNMENT
+            size += ceil_div(self._tensors[n].nbytes, ALIGNMENT) * ALIGNMENT
         if scratch:
             steps.append(self._allocation((size,), (1,), torch.uint8))
         start = Starter(self._launches, kernels, places, offsets, self.device.index)
-        moved = [None if n is None else places[n] for n in wanted]
-        return Playback(steps, start, moved, self.device.index)
-
-    def _numbered(self, tensors: Tensors) -> list[int | None]:
-        return [None if x is None else self._numbers[id(x)] for x in tensors]
+        return steps, start, [None if n is None else places[n] for n in wanted]
 
     def _allocate(self, x: Tensor) -> Tensor:
         return self._add(x, self._allocation(tuple(x.shape), x.stride(), x.dtype))
 
     def _allocation(self, shape: tuple, strides: tuple, dtype: torch.dtype) -> Step:
-        if self.device.type == "cuda":
-            # What compiled PyTorch calls. It skips the dispatcher, and so too the filling of new
-            # tensors in deterministic mode, which is wasted on those that a kernel overwrites.
-            allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-            return Step(partial(allocate, shape, strides, dtype))
+        if self.device.type == "cuda" and private.empty_on_gpu:
+            # It skips the dispatcher, and so too the filling of new tensors in deterministic mode,
+            # which is wasted on those that a kernel overwrites.
+            return Step(partial(private.empty_on_gpu, shape, strides, dtype))
         return Step(partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device))
 
     def _add(self, stand_in: Tensor, step: Step) -> Tensor:

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mamba_kernels._runtime.recording import Recording, play
-from mamba_kernels.convolution.ops import Convolution, sequence_of_each_step
+from mamba_kernels._runtime.recording import Recording
+from mamba_kernels.convolution.definition import Convolution, sequence_of_each_step
 
 TILE = 2048  # elements: 16 for each thread of four warps
 
@@ -133,18 +133,7 @@ def input_backward_kernel(
     tl.store(address(dx, strides, b, d, t), total, mask=(d < dim)[:, None] & (t < L))
 
 
-def forward(c: Convolution) -> Tensor:
-    return play(_record_forward, c)[0]
-
-
-def backward(c: Convolution, du: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """dx, dpre, and the gradients of weight and bias side by side as (dim, W + 1)."""
-    dx, dpre, shares = play(_record_backward, (*c, du))
-    return dx, dpre, shares.sum(0)
-
-
-def _record_forward(record: Recording) -> list[Tensor]:
-    c = Convolution(*record.inputs)
+def record_forward(record: Recording, c: Convolution) -> list[Tensor]:
     u = record.empty_like(c.x)
     grid, sizes = _plan(c)
     record.launch(
@@ -160,8 +149,7 @@ def _record_forward(record: Recording) -> list[Tensor]:
     return [u]
 
 
-def _record_backward(record: Recording) -> list[Tensor]:
-    c, du = Convolution(*record.inputs[:-1]), record.inputs[-1]
+def record_backward(record: Recording, du: Tensor, c: Convolution) -> list[Tensor]:
     grid, sizes = _plan(c)
     dim, L, width, _, steps = sizes
     dx, dpre = record.empty_like(c.x), record.empty_like(c.x)
@@ -170,7 +158,7 @@ def _record_backward(record: Recording) -> list[Tensor]:
     tensors = dpre, dpre.stride(), shares, du, du.stride(), c.x, c.x.stride()
     record.launch(activation_backward_kernel, grid, *tensors, *small, *sizes)
     record.launch(input_backward_kernel, grid, dx, dpre, dx.stride(), weight, *packing, *sizes)
-    return [dx, dpre, shares]
+    return [dx, dpre, record.afterwards(partial(Tensor.sum, dim=0), shares)]
 
 
 def _small(record: Recording, c: Convolution) -> list[Tensor | None]:

@@ -1,205 +1,86 @@
-"""The block's short causal convolution and its SiLU: Triton on a GPU, PyTorch elsewhere.
-
-    pre[t] = bias + sum over lag < W of weight[W - 1 - lag] x[t - lag],    u = silu(pre)
-
-Steps before a sequence's start come from its `history`, the last W inputs, or else are zero.
-"""
-
-import functools
-import importlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+"""The convolution's two operators."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from mamba_kernels._runtime.devices import prefers_triton
-from mamba_kernels._runtime.shortcuts import is_differentiating, is_watched, plain_signature
+from mamba_kernels._runtime import devices
+from mamba_kernels._runtime.batching import as_channels
+from mamba_kernels._runtime.checks import check_indices, check_real, check_shape, check_tensor
+from mamba_kernels._runtime.operator import Operator
+from mamba_kernels._runtime.plans import Tensors
+from mamba_kernels._runtime.recording import Recording
+from mamba_kernels.convolution import definition
+from mamba_kernels.convolution.definition import Convolution, gradients
+from mamba_kernels.selective.precision import real_dtype
 
 
-class Convolution(NamedTuple):
-    """Checked arguments, on one device and with any strides."""
-
-    x: Tensor  # (batch, dim, L)
-    weight: Tensor  # (dim, W)
-    bias: Tensor | None  # (dim,)
-    history: Tensor | None  # (sequences, dim, W), newest last
-    cu_seqlens: Tensor | None  # (sequences + 1,)
-
-
-def convolve(c: Convolution) -> Tensor:
-    """u, with the shape and dtype of x. Differentiable."""
-    if not _is_fused(c):
-        return F.silu(_pre_activation(c)).to(c.x.dtype)
-    return _fused(*c) if _needs_operator(*c) else _kernels().forward(c)
-
-
-def convolve_backward(c: Convolution, du: Tensor) -> tuple[Tensor | None, ...]:
-    """The gradients of x, weight, bias and history."""
-    if not _is_fused(c):
-        return _gradients(c, *_backward(c, du))
-    parts = _fused_backward(du, *c) if _needs_operator(du, *c) else _kernels().backward(c, du)
-    return _gradients(c, *parts)
-
-
-def last_inputs(c: Convolution) -> Tensor:
-    """The history after x: each sequence's last W inputs, (sequences, dim, W)."""
-    width = c.weight.shape[1]
-    start, end = _bounds(c)
-    index = end + torch.arange(-width, 0, device=c.x.device)  # (sequences, W)
-    recent = _gather(c.x, index, index >= start)
-    if c.history is None:
-        return recent
-    # A sequence shorter than W leaves some of its old history in place.
-    older = _gather(c.history, index - start + width, index < start)
-    return recent + older.to(recent.dtype)
-
-
-def sequence_of_each_step(cu_seqlens: Tensor, L: int) -> Tensor:
-    """(L,) rows of the history, which exist whatever values cu_seqlens holds."""
-    steps = torch.arange(L, device=cu_seqlens.device, dtype=cu_seqlens.dtype)
-    return torch.searchsorted(cu_seqlens[1:-1].contiguous(), steps, right=True)
-
-
-def _is_fused(c: Convolution) -> bool:
-    single_precision = torch.float64 not in (c.x.dtype, c.weight.dtype)
-    return prefers_triton(c.x.device) and single_precision and c.x.numel() != 0
-
-
-def _needs_operator(*tensors: Tensor | None) -> bool:
-    return is_watched() or is_differentiating(*tensors) or plain_signature(tensors) is None
-
-
-@functools.cache
-def _kernels() -> Any:
-    """That module, and with it Triton, imported when first wanted."""
-    return importlib.import_module("mamba_kernels.convolution.fused")
-
-
-def _bounds(c: Convolution) -> tuple[Tensor, Tensor]:
-    """Where each sequence starts and ends, as (sequences, 1) columns."""
+def _check(c: Convolution) -> tuple[Convolution]:
+    check_tensor("x", c.x)
+    check_tensor("weight", c.weight, device := c.x.device)
+    if c.x.ndim != 3:
+        raise ValueError(f"x must have shape (batch, dim, L), got {tuple(c.x.shape)}")
+    (sequences, dim, _), width = c.x.shape, c.weight.shape[-1]
+    check_shape("weight", c.weight, (dim, width), "(dim, W)")
+    if c.bias is not None:
+        check_real("bias", c.bias, device, (dim,), "(dim,)")
     if c.cu_seqlens is not None:
-        return c.cu_seqlens[:-1, None], c.cu_seqlens[1:, None]
-    start = torch.zeros(c.x.shape[0], 1, dtype=torch.int64, device=c.x.device)
-    return start, start + c.x.shape[2]
+        check_indices("cu_seqlens", c.cu_seqlens, device)
+        sequences = c.cu_seqlens.shape[0] - 1
+    if c.history is not None:
+        check_real("history", c.history, device, (sequences, dim, width), "(sequences, dim, W)")
+    return (c,)
 
 
-def _gather(x: Tensor, index: Tensor, wanted: Tensor) -> Tensor:
-    """Steps `index` (sequences, W) of x (sequences or 1, dim, L); zero where not wanted."""
-    rows, dim, L = x.shape
-    if L == 0:
-        return x.new_zeros(index.shape[0], dim, index.shape[1])
-    row = torch.arange(rows, device=x.device)[:, None]
-    steps = x.transpose(1, 2)[row, index.clamp(0, L - 1)]
-    return torch.where(wanted[..., None], steps, 0).transpose(1, 2).contiguous()
+def _fuses(c: Convolution) -> bool:
+    fits = real_dtype(c) == torch.float32 and c.x.numel() != 0
+    return fits and devices.uses_kernels("auto", c.x.device)
 
 
-def _positions(cu_seqlens: Tensor, L: int) -> tuple[Tensor, Tensor]:
-    """Each step's sequence, and how far into that sequence it is."""
-    sequence = sequence_of_each_step(cu_seqlens, L)
-    position = torch.arange(L, device=cu_seqlens.device) - cu_seqlens[sequence]
-    return sequence, position.clamp(min=0)
+def _record(record: Recording, c: Convolution) -> Tensors | None:
+    if not _fuses(c):
+        return None
+    from mamba_kernels.convolution.fused import record_forward
+
+    return record_forward(record, c)
 
 
-def _taps(c: Convolution) -> Iterator[Tensor]:
-    """What each column of the weight multiplies: x[t - lag], from the longest lag to none."""
-    L, width = c.x.shape[2], c.weight.shape[1]
-    x = c.x.to(torch.promote_types(c.x.dtype, torch.float32))
-    if c.cu_seqlens is None:
-        padded = F.pad(x, (width, 0)) if c.history is None else torch.cat([c.history, x], 2)
-        for column in range(width):
-            yield padded.narrow(2, column + 1, L).to(x.dtype)
-        return
-    padded = F.pad(x, (width, 0))
-    sequence, position = _positions(c.cu_seqlens, L)
-    for column in range(width):
-        source = position - (width - 1 - column)
-        before = x.new_zeros(())
-        if c.history is not None:
-            before = c.history[sequence, :, (width + source).clamp(max=width - 1)].T.to(x.dtype)
-        yield torch.where(source >= 0, padded.narrow(2, column + 1, L), before)
+def _record_backward(record: Recording, du: Tensor, c: Convolution) -> Tensors | None:
+    if not _fuses(c):
+        return None
+    from mamba_kernels.convolution.fused import record_backward
+
+    return record_backward(record, du, c)
 
 
-def _pre_activation(c: Convolution) -> Tensor:
-    pre = c.weight.new_zeros(()) if c.bias is None else c.bias[:, None]
-    for column, tap in enumerate(_taps(c)):
-        pre = torch.addcmul(pre, c.weight[:, column, None], tap)
-    return pre
+def _allocate_backward(du: Tensor, c: Convolution) -> Tensors:
+    dim, width = c.weight.shape
+    sums = c.x.new_empty(dim, width + 1, dtype=real_dtype(c))
+    return torch.empty_like(c.x), torch.empty_like(c.x), sums
 
 
-def _backward(c: Convolution, du: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """dx, dpre, and the gradients of weight and bias side by side as (dim, W + 1)."""
-    L, width = c.x.shape[2], c.weight.shape[1]
-    pre = _pre_activation(c)
-    dpre = torch.ops.aten.silu_backward(du.to(pre.dtype), pre)
-    sums = [(dpre * tap).sum((0, 2)) for tap in _taps(c)] + [dpre.sum((0, 2))]
-    position = None if c.cu_seqlens is None else _positions(c.cu_seqlens, L)[1]
-    dx = torch.zeros_like(dpre)
-    for lag in range(width):
-        readers = dpre if position is None else torch.where(position >= lag, dpre, 0)
-        later = F.pad(readers, (0, lag)).narrow(2, lag, L)
-        dx = torch.addcmul(dx, c.weight[:, width - 1 - lag, None], later)
-    return dx.to(c.x.dtype), dpre, torch.stack(sums, 1)
+def _backward(kept: Tensors, options: tuple, needed: tuple, du: Tensor) -> Tensors:
+    c = Convolution(*kept)
+    return gradients(c, *CONVOLUTION_BACKWARD(du, c))
 
 
-def _gradients(c: Convolution, dx: Tensor, dpre: Tensor, sums: Tensor) -> tuple[Tensor | None, ...]:
-    dweight = sums[:, :-1].to(c.weight.dtype)
-    dbias = None if c.bias is None else sums[:, -1].to(c.bias.dtype)
-    if c.history is None:
-        return dx, dweight, dbias, None
-    # Step p of a sequence reads column p + 1 + k of its history through column k of the weight.
-    width = c.weight.shape[1]
-    start, end = _bounds(c)
-    index = start + torch.arange(width, device=dx.device)
-    first = _gather(dpre, index, index < end).to(sums.dtype)
-    dhistory = torch.zeros_like(first)
-    for p in range(width - 1):
-        dhistory = dhistory + F.pad(first[..., p, None] * c.weight[:, : width - 1 - p], (p + 1, 0))
-    return dx, dweight, dbias, dhistory.to(c.history.dtype)
-
-
-@torch.library.custom_op("mamba_kernels::causal_convolution", mutates_args=())
-def _fused(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    history: Tensor | None,
-    cu_seqlens: Tensor | None,
-) -> Tensor:
-    return _kernels().forward(Convolution(x, weight, bias, history, cu_seqlens))
-
-
-@torch.library.custom_op("mamba_kernels::causal_convolution_backward", mutates_args=())
-def _fused_backward(
-    du: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    history: Tensor | None,
-    cu_seqlens: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return _kernels().backward(Convolution(x, weight, bias, history, cu_seqlens), du)
-
-
-@_fused.register_fake
-def _(x: Tensor, *_: Tensor | None) -> Tensor:
-    return torch.empty_like(x)
-
-
-@_fused_backward.register_fake
-def _(du: Tensor, x: Tensor, weight: Tensor, *_: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    sums = x.new_empty(weight.shape[0], weight.shape[1] + 1, dtype=torch.float32)
-    return torch.empty_like(x), torch.empty_like(x), sums
-
-
-def _save(ctx: Any, inputs: tuple[Tensor | None, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-def _differentiate(ctx: Any, du: Tensor) -> tuple[Tensor | None, ...]:
-    c = Convolution(*ctx.saved_tensors)
-    return *_gradients(c, *_fused_backward(du, *c)), None
-
-
-_fused.register_autograd(_differentiate, setup_context=_save)
+CONVOLUTION = Operator(
+    "causal_convolution",
+    results=("u",),
+    definition=definition.definition,
+    allocate=lambda c: [torch.empty_like(c.x)],
+    record=_record,
+    flops=lambda c: 2 * c.x.numel() * c.weight.shape[1],
+    check=_check,
+    keeps=Convolution._fields,
+    backward=_backward,
+    batched=as_channels,
+)
+CONVOLUTION_BACKWARD = Operator(
+    "causal_convolution_backward",
+    results=("dx", "dpre", "sums"),
+    definition=definition.backward_definition,
+    allocate=_allocate_backward,
+    record=_record_backward,
+    flops=lambda du, c: 4 * c.x.numel() * c.weight.shape[1],
+    batched=as_channels,
+)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from mamba_kernels._runtime.checks import check_choice, check_shape, check_tensor
-from mamba_kernels.convolution.ops import Convolution, convolve, last_inputs
+from mamba_kernels._runtime.private import in_forward_mode, in_transform
+from mamba_kernels.convolution.api import convolve
+from mamba_kernels.convolution.definition import Convolution, last_inputs
 from mamba_kernels.nn.checks import check_count, count_sequences
 from mamba_kernels.nn.projections import apply, as_matrix, is_bare, project
 from mamba_kernels.nn.recompute import Recomputed
@@ -147,7 +149,7 @@ class Mamba(nn.Module):
             (hidden_states.shape[0], 1, self.d_model),
             "(batch, 1, d_model)",
         )
-        x, z = self.in_proj(hidden_states).mT.chunk(2, dim=1)
+        x, z = self.in_proj(hidden_states).transpose(1, 2).chunk(2, dim=1)
         window = torch.cat([conv_state, x], dim=2)
         # Backward must not read the state that is about to be overwritten.
         history = window[..., :-1] if torch.is_grad_enabled() else conv_state
@@ -184,8 +186,8 @@ class Mamba(nn.Module):
             initial_state=h0,
             cu_seqlens=cu_seqlens,
         )
-        tokens = as_matrix(out).T  # (batch x L, dim), without a copy
-        return self.out_proj(tokens).unflatten(0, (z.shape[0], z.shape[2])), h
+        tokens = as_matrix(out).t()  # (batch x L, dim), without a copy
+        return self.out_proj(tokens).reshape(z.shape[0], z.shape[2], self.d_model), h
 
     def _select(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """Selection: the input chooses its own delta, B and C. Also returns delta's bias."""
@@ -208,19 +210,20 @@ class Mamba(nn.Module):
 
     def _recomputes(self) -> bool:
         bare = is_bare(self.x_proj) and is_bare(self.dt_proj) and is_bare(self.out_proj)
-        # torch.func's transforms and torch.export need ordinary operators.
-        traced = torch._C._are_functorch_transforms_active() or torch.compiler.is_exporting()
+        # Transforms, forward mode and tracers need ordinary operators.
+        traced = torch.compiler.is_exporting() or torch.jit.is_tracing()
+        traced = traced or in_transform() or in_forward_mode()
         return self.use_fast_path and torch.is_grad_enabled() and bare and not traced
 
     def _project_up(self, hidden_states: Tensor) -> tuple[Tensor, ...]:
         """x and z, each (batch, dim, L)."""
         if not is_bare(self.in_proj):
-            return self.in_proj(hidden_states).mT.chunk(2, dim=1)
+            return self.in_proj(hidden_states).transpose(1, 2).chunk(2, dim=1)
         device = hidden_states.device.type
         if _autocasting(hidden_states):  # Cast once, so that both matmuls keep the same copy.
             hidden_states = hidden_states.to(torch.get_autocast_dtype(device))
         # Two matmuls, so that backward need not concatenate the gradients of x and z.
-        inputs, bias = hidden_states.contiguous().mT, self.in_proj.bias
+        inputs, bias = hidden_states.contiguous().transpose(1, 2), self.in_proj.bias
         x_weight, z_weight = self.in_proj.weight.chunk(2)
         x_bias, z_bias = (None, None) if bias is None else bias.chunk(2)
         return project(x_weight, inputs, x_bias), project(z_weight, inputs, z_bias)

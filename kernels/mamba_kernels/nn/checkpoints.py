@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,10 +19,6 @@ from torch import Tensor, nn
 from mamba_kernels._runtime.checks import REAL_DTYPES
 from mamba_kernels.nn import configs
 
-if TYPE_CHECKING:
-    from mamba_kernels.nn.language_model import MambaLM
-
-Model = TypeVar("Model", bound="MambaLM")
 Finder = Callable[[str], Path | None]  # The checkpoint's file of this name, if it has one.
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", ".index.json"
@@ -35,12 +31,12 @@ _STAND_IN = re.compile(r"model-[0-9a-f]{32}\.safetensors")
 
 
 def load(
-    cls: type[Model],
+    cls: Callable[..., Any],
     source: str | os.PathLike,
     device: torch.device | str | None,
     dtype: torch.dtype | None,
     revision: str | None,
-) -> Model:
+) -> Any:
     if dtype is not None and dtype not in REAL_DTYPES:
         raise TypeError(f"dtype must be one of {REAL_DTYPES}, got {dtype!r}")
     find = _finder(source, revision)
@@ -68,7 +64,7 @@ def load(
     return model.eval()
 
 
-def save(model: "MambaLM", folder: str | os.PathLike) -> None:
+def save(model: Any, folder: str | os.PathLike) -> None:
     """At every moment the folder holds the old checkpoint or the new, for us and for transformers.
 
     Two files cannot be replaced at once. So the new weights first arrive under a name of their

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from mamba_kernels.selective.checks import check_indices
+from mamba_kernels._runtime.checks import check_indices
+from mamba_kernels._runtime.private import in_transform
 
 
 def check_count(name: str, value: object, least: int = 1) -> None:
@@ -40,7 +41,8 @@ def check_tokens(input_ids: object, embeddings: Tensor, *, wait: bool = False) -
         raise ValueError(
             f"input_ids must be on the model's device {embeddings.device}, got {input_ids.device}"
         )
-    if (wait or input_ids.is_cpu) and not torch.compiler.is_compiling() and input_ids.numel():
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or in_transform()
+    if (wait or input_ids.is_cpu) and not traced and input_ids.numel():
         low, high = map(int, input_ids.aminmax())
         if low < 0 or high >= len(embeddings):
             raise ValueError(

@@ -1,11 +1,8 @@
 """config.json, in transformers' format or mamba-ssm's, to and from `MambaLM`'s arguments."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mamba_kernels.nn.checks import check_count
-
-if TYPE_CHECKING:
-    from mamba_kernels.nn.language_model import MambaLM
 
 Config = dict[str, Any]
 
@@ -39,7 +36,7 @@ def to_arguments(config: Config) -> Config:
     return _from_transformers(config) if "hidden_size" in config else _from_original(config)
 
 
-def from_model(model: "MambaLM") -> Config:
+def from_model(model: Any) -> Config:
     block, embeddings = model.backbone.layers[0].mixer, model.backbone.embeddings.weight
     ours = {
         **vars(model),

@@ -4,17 +4,14 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from mamba_kernels._runtime.private import has_hooks
 from mamba_kernels.nn.block import State
 from mamba_kernels.nn.checks import check_count, check_tokens
-from mamba_kernels.nn.projections import has_hooks
-
-if TYPE_CHECKING:
-    from mamba_kernels.nn.language_model import MambaLM
 
 PROMPT_PIECE = 2048  # tokens read at once
 LEAST_REPLAYS = 16  # Capturing a graph costs as much as several steps.
@@ -52,7 +49,7 @@ class Sampler:
 
 
 def generate(
-    model: "MambaLM",
+    model: Any,
     input_ids: Tensor | Sequence[Tensor],
     max_new_tokens: int,
     sampler: Sampler,
@@ -94,7 +91,7 @@ def generate(
     return [torch.cat(pair) for pair in zip(input_ids, new, strict=True)]
 
 
-def _check_prompts(model: "MambaLM", input_ids: Any) -> list[Tensor]:
+def _check_prompts(model: Any, input_ids: Any) -> list[Tensor]:
     """The prompts as batches, each (rows, L)."""
     prompts = [input_ids]
     if isinstance(input_ids, (list, tuple)):
@@ -109,7 +106,7 @@ def _check_prompts(model: "MambaLM", input_ids: Any) -> list[Tensor]:
     return prompts
 
 
-def _read_prompt(model: "MambaLM", prompt: Tensor) -> tuple[Tensor, list[State]]:
+def _read_prompt(model: Any, prompt: Tensor) -> tuple[Tensor, list[State]]:
     state: Any = None
     for piece in prompt.split(PROMPT_PIECE, dim=1):
         logits, state = model(piece, state=state, return_state=True, last=1)

@@ -6,6 +6,8 @@ Inside the block a sequence has shape (batch, channels, L) and is stored as one
 
 from torch import Tensor, nn
 
+from mamba_kernels._runtime.private import has_hooks
+
 
 def as_matrix(x: Tensor) -> Tensor:
     """(batch, channels, L) -> (channels, batch x L)."""
@@ -17,17 +19,7 @@ def project(weight: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
     result = weight @ as_matrix(x)
     if bias is not None:
         result = result + bias.to(result.dtype)[:, None]
-    return result.unflatten(1, (x.shape[0], x.shape[2])).transpose(0, 1)
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+    return result.view(weight.shape[0], x.shape[0], x.shape[2]).transpose(0, 1)
 
 
 def is_bare(layer: nn.Module) -> bool:
@@ -37,4 +29,8 @@ def is_bare(layer: nn.Module) -> bool:
 
 def apply(layer: nn.Linear, x: Tensor) -> Tensor:
     """`project`, by calling the layer if it does more than multiply."""
-    return project(layer.weight, x, layer.bias) if is_bare(layer) else layer(x.mT).mT
+    return (
+        project(layer.weight, x, layer.bias)
+        if is_bare(layer)
+        else layer(x.transpose(1, 2)).transpose(1, 2)
+    )

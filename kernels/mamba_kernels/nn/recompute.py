@@ -10,11 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mamba_kernels.convolution.ops import Convolution, convolve, convolve_backward
+from mamba_kernels.convolution.api import convolve, convolve_backward
+from mamba_kernels.convolution.definition import Convolution
 from mamba_kernels.nn.projections import as_matrix, project
-from mamba_kernels.selective import ops
-from mamba_kernels.selective.checks import check_inputs, choose_method
-from mamba_kernels.selective.inputs import Gradients, Inputs
+from mamba_kernels.selective.inputs import Given, Gradients, Inputs, Options, Wanted
+from mamba_kernels.selective.ops import SELECTIVE_SCAN, SELECTIVE_SCAN_BACKWARD
+
+OPTIONS = Options(softplus=True, rule="mamba", method="auto")
 
 
 class Arguments(NamedTuple):
@@ -41,25 +43,25 @@ def scan_inputs(a: Arguments, u: Tensor, selection: Tensor) -> Inputs:
     N = a.A.shape[1]
     narrow_delta, B, C = selection.split([a.dt_proj.shape[1], N, N], dim=1)
     delta = project(a.dt_proj.to(u.dtype), narrow_delta)
-    return check_inputs(u, delta, a.A, B, C, a.D, a.z, a.delta_bias, a.ssm_state, a.cu_seqlens)
+    return Inputs(
+        u, delta, a.A, B[:, None], C[:, None], a.D, a.z, a.delta_bias, a.ssm_state, a.cu_seqlens
+    )
 
 
 def scan_forward(inputs: Inputs) -> tuple[Tensor, ...]:
     """The output, the last state, and then whatever `scan_backward` needs."""
-    method = choose_method("auto", inputs)
     # The PyTorch scan saves states twice as often as the kernel, which is too many to keep.
-    return ops.forward(inputs, True, "mamba", method, save=method == "triton")
+    save = inputs.u.is_cuda
+    return tuple(SELECTIVE_SCAN(inputs, OPTIONS, Wanted(save))[: 3 if save else 2])
 
 
 def scan_backward(
     inputs: Inputs, saved: tuple[Tensor, ...], dout: Tensor, dlast_state: Tensor
 ) -> tuple[Gradients, Any]:
     """The gradients, and the output again."""
-    method = choose_method("auto", inputs)
-    (states,) = saved
-    if method != "triton":
-        _, _, states = ops.forward(inputs, True, "mamba", method, save=True)
-    return ops.backward(inputs, True, "mamba", method, states, dout, dlast_state, True)
+    given = Given(saved[0] if saved else None, dout, dlast_state, recompute_out=True)
+    *g, out = SELECTIVE_SCAN_BACKWARD(inputs, OPTIONS, given)
+    return Gradients(*g), out
 
 
 def outer(dresult: Tensor, x: Tensor, weight: Tensor) -> Tensor:
@@ -110,4 +112,5 @@ def _gradients(
     du = as_matrix(g.u).addmm_(a.x_proj.to(u.dtype).T, as_matrix(dselection))
     dconvolution = convolve_backward(convolution, du.unflatten(1, (batch, L)).transpose(0, 1))
     dweights = dx_proj, ddt_proj, dout_proj, g.A, g.D, g.delta_bias
-    return *dconvolution, None, g.z, *dweights, g.initial_state, None
+    dstate = None if a.ssm_state is None else g.initial_state
+    return *dconvolution, None, g.z, *dweights, dstate, None

@@ -1,11 +1,11 @@
-"""The public `scan`: its checks, and nothing else."""
+"""The public `scan`."""
 
 import torch
 from torch import Tensor
 
 from mamba_kernels._runtime.checks import check_broadcast, check_choice, check_shape, check_tensor
-from mamba_kernels._runtime.devices import prefers_triton, require_triton
-from mamba_kernels.scans.ops import differentiable_scan
+from mamba_kernels.scans.definition import Scan
+from mamba_kernels.scans.ops import SCAN
 
 METHODS = ("auto", "sequential", "blelloch", "heinsen", "chunked", "triton")
 
@@ -57,11 +57,7 @@ def scan(
         state_shape = tokens.shape[:dim] + tokens.shape[dim + 1 :]
         check_shape("initial_state", initial_state, state_shape, f"(tokens without axis {dim})")
         initial_state = initial_state.unsqueeze(dim)
-    if method == "triton":
-        require_triton(device)
-    elif method == "auto" and prefers_triton(device):
-        method = "triton"
-    return differentiable_scan(gates, tokens, initial_state, dim, reverse, method)
+    return SCAN(Scan(gates, tokens, initial_state, dim, reverse, method))[0]
 
 
 def _time_axis(dim: int, tokens: Tensor) -> int:

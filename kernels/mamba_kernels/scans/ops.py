@@ -1,165 +1,121 @@
-"""The scan as PyTorch operators, so that autograd, vmap, compile and export see one step.
+"""The scan's two operators. The second is the fused kernel for its gradients."""
 
-A traced Python loop would fix the length; an operator leaves it free.
-"""
-
-from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd.forward_ad import make_dual, unpack_dual
 
-from mamba_kernels._runtime.recording import play
-from mamba_kernels._runtime.shortcuts import (
-    BareFunction,
-    below_autograd,
-    is_differentiating,
-    is_watched,
-    shortcut,
+from mamba_kernels._runtime import devices
+from mamba_kernels._runtime.batching import in_front
+from mamba_kernels._runtime.operator import Operator
+from mamba_kernels._runtime.plans import Tensors
+from mamba_kernels._runtime.recording import Recording
+from mamba_kernels.scans import derivatives
+from mamba_kernels.scans.definition import (
+    ALGORITHMS,
+    Scan,
+    definition,
+    fastest,
+    solve,
+    states_dtype,
 )
-from mamba_kernels.scans import definition, derivatives
-
-_library = torch.library.Library("mamba_kernels", "FRAGMENT")
-_library.define("scan(Tensor a, Tensor b, Tensor? h0, int dim, bool reverse, str method) -> Tensor")
-_library.define(
-    "scan_backward(Tensor a, Tensor? h0, Tensor h, Tensor dh, int dim, bool reverse)"
-    " -> (Tensor, Tensor)"
-)
-scan_operator = torch.ops.mamba_kernels.scan.default
-backward_operator = torch.ops.mamba_kernels.scan_backward.default
 
 
-def _triton_backward(
-    a: Tensor, h0: Tensor | None, h: Tensor, dh: Tensor, dim: int, reverse: bool
-) -> tuple[Tensor, Tensor]:
-    da, db = play(definition.triton_launch().backward, (a, h0, h, dh), dim, reverse)
-    return da, db
+class Solved(NamedTuple):
+    """A scan's gates and states, and the gradient of its states."""
+
+    a: Tensor
+    h0: Tensor | None
+    h: Tensor
+    dh: Tensor
+    dim: int
+    reverse: bool
 
 
-def _save(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    a, b, h0, ctx.dim, ctx.reverse, ctx.method = inputs
-    ctx.save_for_backward(a, h0, output)
-    ctx.b_is_complex = b.is_complex()
+def _allocate(scan: Scan) -> Tensors:
+    return [torch.empty_like(scan.b, dtype=states_dtype(scan))]
 
 
-def _backward(ctx: Any, dh: Tensor) -> tuple[Tensor | None, ...]:
-    a, h0, h = ctx.saved_tensors
-    dim, reverse, method = ctx.dim, ctx.reverse, ctx.method
-    # The fused kernel is a dead end for autograd, so it is only for first derivatives.
-    if method == "triton" and not torch.is_grad_enabled() and not _transforming():
-        tensors, record = (a, h0, h, dh), definition.triton_launch().backward
-        run = None if is_watched() else shortcut(record, tensors, dim, reverse)
-        da, db = backward_operator(*tensors, dim, reverse) if run is None else run(tensors)
+def _record(record: Recording, scan: Scan) -> Tensors | None:
+    if not devices.uses_kernels(scan.method, record.device) or scan.b.numel() == 0:
+        return None
+    from mamba_kernels.scans.fused.passes import record_forward
+
+    return record_forward(record, scan.dim, scan.reverse, states_dtype(scan))
+
+
+def _run(scan: Scan) -> Tensors:
+    (h,), algorithm = _allocate(scan), ALGORITHMS.get(scan.method) or fastest(scan.b, scan.dim)
+    return [h.copy_(solve(algorithm, scan))]
+
+
+def _scan(method: str, a: Tensor, b: Tensor, h0: Tensor | None, dim: int, reverse: bool) -> Tensor:
+    return SCAN(Scan(a, b, h0, dim, reverse, method))[0]
+
+
+def _backward(kept: Tensors, options: tuple, needed: tuple, dh: Tensor) -> Tensors:
+    (a, h0, h), (dim, reverse, method) = kept, options
+    if devices.uses_kernels(method, h.device):
+        da, db = SCAN_BACKWARD(Solved(a, h0, h, dh, dim, reverse))
     else:
-        da, db = derivatives.gradients(
-            lambda *arguments: differentiable_scan(*arguments, method), a, h0, h, dh, dim, reverse
-        )
-    dh0 = None
-    if h0 is not None and ctx.needs_input_grad[2]:
-        dh0 = derivatives.initial_gradient(a, db, dim, reverse)
-        dh0 = dh0 if h0.is_complex() else dh0.real
-    if h.is_complex():
-        da, db = da if a.is_complex() else da.real, db if ctx.b_is_complex else db.real
-    return da, db, dh0, None, None, None
+        da, db = derivatives.gradients(partial(_scan, method), a, h0, h, dh, dim, reverse)
+    return da, db, derivatives.initial_gradient(a, db, dim, reverse) if needed[2] else None
 
 
-def _batched(
-    info: Any, axes: tuple, a: Tensor, b: Tensor, h0: Tensor | None, dim: int, *options: Any
-) -> tuple[Tensor, int]:
+def _forward_mode(scan: Scan) -> Tensors:
+    """By the product rule, dh[t] = a[t] dh[t-1] + (da[t] h[t-1] + db[t])."""
+    a, b, h0, dim, reverse, method = scan
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (a, b, h0)):
+        return definition(scan)  # Below, the backward would keep a and h without their tangents.
+    (a, da), (b, db) = unpack_dual(a, level=0), unpack_dual(b, level=0)
+    h0, dh0 = (None, None) if h0 is None else unpack_dual(h0, level=0)
+    h = _scan(method, a, b, h0, dim, reverse)
+    tokens = torch.zeros_like(h) if da is None else da * derivatives.delayed(h, h0, dim, reverse)
+    dh = _scan(method, a, tokens if db is None else tokens + db, dh0, dim, reverse)
+    return [make_dual(h, dh.to(h.dtype), level=0)]
+
+
+def _as_rows(operator: Operator, size: int, axes: tuple, flat: tuple) -> tuple[Tensors, list[int]]:
     """Under vmap, the mapped axis is just more rows."""
-
-    def in_front(x: Tensor, axis: int | None) -> Tensor:
-        return x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
-
-    h0 = None if h0 is None else in_front(h0, axes[2])
-    return differentiable_scan(in_front(a, axes[0]), in_front(b, axes[1]), h0, dim + 1, *options), 0
+    pairs = zip(flat, axes, strict=True)
+    moved = [in_front(x, axis, size) if isinstance(x, Tensor) else x for x, axis in pairs]
+    moved[operator.schema.names.index("dim")] += 1
+    return operator(*operator.schema.nest(tuple(moved))), [0] * len(operator.results)
 
 
-_library.impl("scan", definition.run, "CompositeExplicitAutograd")
-_library.impl("scan_backward", _triton_backward, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    scan_operator, lambda a, b, h0, *_: definition.empty_states(a, b, h0), lib=_library
+def _backward_definition(solved: Solved) -> Tensors:
+    return [x.to(solved.h.dtype) for x in derivatives.gradients(partial(_scan, "auto"), *solved)]
+
+
+def _record_backward(record: Recording, solved: Solved) -> Tensors | None:
+    if not devices.uses_kernels("triton", record.device) or solved.h.numel() == 0:
+        return None
+    from mamba_kernels.scans.fused.passes import record_backward
+
+    return record_backward(record, solved.dim, solved.reverse)
+
+
+SCAN = Operator(
+    "scan",
+    results=("h",),
+    definition=definition,
+    allocate=_allocate,
+    record=_record,
+    flops=lambda scan: 2 * scan.b.numel(),
+    run=_run,
+    keeps=("a", "h0", "h"),
+    backward=_backward,
+    forward_mode=_forward_mode,
+    batched=_as_rows,
 )
-torch.library.register_fake(
-    backward_operator,
-    lambda a, h0, h, *_: (torch.empty_like(h), torch.empty_like(h)),
-    lib=_library,
+SCAN_BACKWARD = Operator(
+    "scan_backward",
+    results=("da", "db"),
+    definition=_backward_definition,
+    allocate=lambda solved: (torch.empty_like(solved.h), torch.empty_like(solved.h)),
+    record=_record_backward,
+    flops=lambda solved: 3 * solved.h.numel(),
+    batched=_as_rows,
 )
-torch.library.register_autograd(scan_operator, _backward, setup_context=_save, lib=_library)
-torch.library.register_vmap(scan_operator, _batched, lib=_library)
-
-
-class _TransformableScan(torch.autograd.Function):
-    """The same operator for torch.func and forward mode, which register_autograd does not serve."""
-
-    backward: Callable = staticmethod(_backward)
-    vmap: Callable = staticmethod(_batched)
-
-    @staticmethod
-    def forward(*inputs: Any) -> Tensor:
-        return scan_operator(*inputs)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
-        _save(ctx, inputs, output)
-        ctx.save_for_forward(inputs[0], inputs[2], output)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        """By the product rule, dh[t] = a[t] dh[t-1] + (da[t] h[t-1] + db[t])."""
-        a, h0, h = ctx.saved_tensors
-        da, db, dh0 = tangents[:3]
-        tokens = da * derivatives.delayed(h, h0, ctx.dim, ctx.reverse) + db
-        return differentiable_scan(a, tokens, dh0, ctx.dim, ctx.reverse, ctx.method).to(h.dtype)
-
-
-class _EagerScan(BareFunction):
-    """The Triton scan without its operator."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        """The playback to run comes last."""
-        (h,) = inputs[-1](inputs[:3])
-        _save(ctx, inputs[:-1], h)
-        return h
-
-    @staticmethod
-    def backward(ctx: Any, dh: Tensor) -> Any:
-        return *_backward(ctx, dh), None
-
-
-def _transforming() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def _refuse_lost_tangents() -> None:
-    """In two cases PyTorch would skip the forward-mode rule above, and silently give zeros."""
-    if torch.compiler.is_compiling():
-        raise NotImplementedError("scan has no forward-mode derivative under torch.compile")
-    transforms = torch._C._functorch.get_interpreter_stack() or []
-    if sum(each.key() == torch._C._functorch.TransformType.Jvp for each in transforms) > 1:
-        raise NotImplementedError(
-            "scan cannot nest forward mode inside forward mode; use torch.func.hessian, "
-            "or jacrev for one of the two"
-        )
-
-
-def differentiable_scan(*inputs: Any) -> Tensor:
-    """Takes (a, b, h0, dim, reverse, method), as `definition.run` does."""
-    if inputs[-1] == "triton" and not is_watched():
-        tensors, record = inputs[:3], definition.triton_launch().forward
-        run = shortcut(record, tensors, *inputs[3:5], definition.states_dtype(*tensors))
-        if run is not None:
-            if is_differentiating(*tensors):
-                return _EagerScan.apply(*inputs, run)
-            return run(tensors)[0]
-    if forward_ad._current_level >= 0:
-        _refuse_lost_tangents()
-    if torch.compiler.is_compiling():
-        return scan_operator(*inputs)
-    if _transforming():
-        return _TransformableScan.apply(*inputs)
-    if is_differentiating(*inputs):
-        return scan_operator(*inputs)
-    return below_autograd(scan_operator, *inputs)

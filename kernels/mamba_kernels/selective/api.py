@@ -4,11 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from mamba_kernels._runtime.checks import check_choice
+from mamba_kernels._runtime.checks import check_choice, check_flag
 from mamba_kernels.scans.api import METHODS
-from mamba_kernels.selective import eager, ops
-from mamba_kernels.selective.checks import check_flag, check_inputs, choose_method
+from mamba_kernels.selective.checks import check_inputs
 from mamba_kernels.selective.definition import definition
+from mamba_kernels.selective.inputs import Inputs, Options, Wanted
+from mamba_kernels.selective.ops import SELECTIVE_SCAN
 
 RULES = ("mamba", "zoh")
 
@@ -68,7 +69,8 @@ def selective_scan(
         method: `"triton"` is the fused kernel, or for a complex A chunks over the Triton `scan`.
             It needs a GPU or `TRITON_INTERPRET=1`, and refuses float64. `"chunked"` is plain
             PyTorch. Both recompute the states in backward, and raise on a second or forward-mode
-            derivative. `"auto"` takes the first where it runs compiled, else the second.
+            derivative. `"auto"` takes the first on a GPU that can run it, else the second; and in
+            forward mode it makes all the gates.
             `"sequential"`, `"blelloch"` and `"heinsen"` hand all the (batch, dim, N, L) gates
             to that method of `scan`, and have every derivative.
 
@@ -80,17 +82,12 @@ def selective_scan(
     check_choice("method", method, METHODS)
     softplus = check_flag("delta_softplus", delta_softplus)
     return_last_state = check_flag("return_last_state", return_last_state)
-    tensors = u, delta, A, B, C, D, z, delta_bias, initial_state, cu_seqlens
-    result = eager.forward(tensors, softplus, rule, method, return_last_state)
-    if result is not None:
-        return result
-
-    inputs = check_inputs(*tensors)
-    method = choose_method(method, inputs)
-    if method in ("triton", "chunked"):
-        out, last_state, _ = ops.forward(inputs, softplus, rule, method, False)
+    inputs = Inputs(u, delta, A, B, C, D, z, delta_bias, initial_state, cu_seqlens)
+    if method in ("auto", "triton", "chunked"):
+        options, wanted = Options(softplus, rule, method), Wanted(False, return_last_state)
+        out, last_state, _ = SELECTIVE_SCAN(inputs, options, wanted)
     else:
-        out, last_state = definition(inputs, softplus, rule, method)
+        out, last_state = definition(check_inputs(*inputs), softplus, rule, method)
     return (out, last_state) if return_last_state else out
 
 

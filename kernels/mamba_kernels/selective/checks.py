@@ -3,8 +3,13 @@
 import torch
 from torch import Tensor
 
-from mamba_kernels._runtime.checks import check_shape, check_tensor
-from mamba_kernels._runtime.devices import prefers_triton, require_triton
+from mamba_kernels._runtime.checks import (
+    check_choice,
+    check_indices,
+    check_real,
+    check_shape,
+    check_tensor,
+)
 from mamba_kernels.selective.inputs import Inputs
 from mamba_kernels.selective.precision import real_dtype
 
@@ -49,47 +54,14 @@ def check_inputs(
     return Inputs(u, delta, A, B, C, D, z, delta_bias, initial_state, cu_seqlens)
 
 
-def choose_method(method: str, inputs: Inputs) -> str:
-    """Resolve "auto", and raise if the method named cannot run on these inputs."""
-    if method == "auto":
-        fused = prefers_triton(inputs.u.device) and real_dtype(inputs) == torch.float32
-        return "triton" if fused else "chunked"
-    if method == "triton":
-        require_triton(inputs.u.device)
-        for name, tensor in zip(Inputs._fields, inputs, strict=True):
-            if tensor is not None and real_dtype([tensor]) == torch.float64:
-                raise TypeError(
-                    f"{name} must have at most single precision for method='triton', which "
-                    f"computes in fp32, got {tensor.dtype}; method='auto' keeps float64"
-                )
-    return method
-
-
-def check_real(
-    name: str, value: Tensor, device: torch.device, shape: tuple[int, ...], meaning: str
-) -> None:
-    check_tensor(name, value, device)
-    if value.shape != shape:
-        check_shape(name, value, shape, meaning)
-
-
-def check_flag(name: str, value: object) -> bool:
-    """Catches a tensor or a string that slipped into a flag's position."""
-    if value is not None and not isinstance(value, int):
-        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
-    return bool(value)
-
-
-def check_indices(name: str, value: object, device: torch.device) -> None:
-    """Require a vector of integers, on `device` or on the CPU."""
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must have dtype int32 or int64, got {value.dtype}")
-    if not value.is_cpu and value.device != device:
-        raise ValueError(f"{name} must be on device {device} or the CPU, got {value.device}")
-    if value.ndim != 1:
-        raise ValueError(f"{name} must have one axis, got shape {tuple(value.shape)}")
+def check_method(method: str, inputs: Inputs) -> None:
+    check_choice("method", method, ("auto", "chunked", "triton"))
+    for name, tensor in zip(Inputs._fields, inputs, strict=True):
+        if method == "triton" and tensor is not None and real_dtype([tensor]) == torch.float64:
+            raise TypeError(
+                f"{name} must have at most single precision for method='triton', which "
+                f"computes in fp32, got {tensor.dtype}; method='auto' keeps float64"
+            )
 
 
 def _check_u_against_A(u: torch.Size, A: torch.Size) -> None:

@@ -49,10 +49,12 @@ def scan_sequences(
         return h, h.sum(-1) if initial_state is None else initial_state.clone()
 
     # A zero gate at each boundary would be shorter, but 0 * NaN is NaN: scan each on its own.
+    # One split, since the gradient of every slice would be as large as the whole.
+    lengths = [end - start for start, end in pairwise(read_offsets(cu_seqlens, b.shape[-1]))]
+    h0s = [None] * len(lengths) if initial_state is None else initial_state[:, None].unbind()
     states, last_states = [b[..., :0]], [b[:0].sum(-1)]  # right even for no sequences
-    for row, (start, end) in enumerate(pairwise(read_offsets(cu_seqlens, b.shape[-1]))):
-        h0 = None if initial_state is None else initial_state[row : row + 1]
-        h, last_state = scan_sequences(a[..., start:end], b[..., start:end], h0, None, method)
+    for gates, tokens, h0 in zip(a.split(lengths, -1), b.split(lengths, -1), h0s, strict=True):
+        h, last_state = scan_sequences(gates, tokens, h0, None, method)
         states.append(h)
         last_states.append(last_state)
     return torch.cat(states, dim=-1), torch.cat(last_states)
@@ -68,7 +70,7 @@ def broadcastable(inputs: Inputs) -> Inputs:
         if matrix.ndim == 2:
             return matrix[:, :, None]
         batch, groups, N, L = matrix.shape
-        return matrix[:, :, None].expand(batch, groups, len(A) // groups, N, L).flatten(1, 2)
+        return matrix[:, :, None].expand(batch, groups, A.shape[0] // groups, N, L).flatten(1, 2)
 
     return Inputs(
         u=u.to(real)[:, :, None],

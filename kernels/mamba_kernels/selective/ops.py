@@ -1,171 +1,181 @@
-"""The fused and chunked scans as two `torch.library` operators, a forward and a backward.
+"""The fused and chunked scans as two operators, a forward and a backward."""
 
-Compilers, `torch.export` and `torch.func` see each as one opaque step. `method` is "triton" or
-"chunked". The operators take `Inputs` that `check_inputs` has passed, except that `cu_seqlens`
-may still be on the CPU.
-"""
-
-from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from mamba_kernels.selective import batching, fused
-from mamba_kernels.selective.autograd import Differentiated, entry_point, with_autograd
+from mamba_kernels._runtime import devices
+from mamba_kernels._runtime.batching import as_channels
+from mamba_kernels._runtime.operator import Operator
+from mamba_kernels._runtime.plans import Tensors
+from mamba_kernels._runtime.recording import Recording
+from mamba_kernels.selective.checks import check_inputs, check_method
 from mamba_kernels.selective.chunked import passes as chunked
-from mamba_kernels.selective.inputs import Gradients, Inputs
+from mamba_kernels.selective.definition import definition
+from mamba_kernels.selective.fused.arguments import saved_shape
+from mamba_kernels.selective.fused.plan import MOST_STATES
+from mamba_kernels.selective.inputs import Given, Gradients, Inputs, Options, Wanted
 from mamba_kernels.selective.packing import last_state_shape, offsets_for_kernel
-from mamba_kernels.selective.precision import state_dtype
+from mamba_kernels.selective.precision import real_dtype, state_dtype
 
-LIBRARY = torch.library.Library("mamba_kernels", "FRAGMENT")
-TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
-_ARGUMENTS = (
-    "Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, "
-    "Tensor? delta_bias, Tensor? initial_state, Tensor? cu_seqlens, "
-    "bool softplus, str rule, str method"
-)
-_TENSORS, _SHARED = len(Inputs._fields), len(Inputs._fields) + 3
-
-LIBRARY.define(f"selective_scan({_ARGUMENTS}, bool save) -> (Tensor, Tensor, Tensor)", tags=TAGS)
-# Returns the nine gradients and the output, with an empty tensor for each that is absent.
-LIBRARY.define(
-    f"selective_scan_backward({_ARGUMENTS}, Tensor saved, Tensor dout, Tensor? dlast_state, "
-    f"bool recompute_out) -> ({', '.join(['Tensor'] * 10)})",
-    tags=TAGS,
-)
-FORWARD = torch.ops.mamba_kernels.selective_scan.default
-BACKWARD = torch.ops.mamba_kernels.selective_scan_backward.default
+_ADVICE = 'selective_scan has one with method="sequential" or "blelloch"'
 
 
-def forward(
-    inputs: Inputs, softplus: bool, rule: str, method: str, save: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, the last states and, if `save`, the states that `backward` needs.
-
-    Differentiable whatever `save` is: autograd keeps saved states for itself.
-    """
-    return entry_point(FORWARD, _forward_with_autograd)(*inputs, softplus, rule, method, save)
+def _inner(inputs: Inputs, method: str) -> str:
+    """The scan inside a chunk, where the fused kernel does not apply."""
+    single = real_dtype(inputs) == torch.float32
+    return "triton" if single and devices.uses_kernels(method, inputs.u.device) else "chunked"
 
 
-def backward(
-    inputs: Inputs,
-    softplus: bool,
-    rule: str,
-    method: str,
-    saved: Tensor,
-    dout: Tensor,
-    dlast_state: Tensor | None,
-    recompute_out: bool,
-) -> tuple[Gradients, Tensor | None]:
-    """Every gradient, and the output again if `recompute_out`. Differentiating them raises."""
-    results = entry_point(BACKWARD, _backward_with_autograd)(
-        *inputs, softplus, rule, method, saved, dout, dlast_state, recompute_out
-    )
-    present: list[Any] = [None if inputs[i] is None else results[i] for i in range(9)]
-    return Gradients(*present), results[9] if recompute_out else None
-
-
-def is_fused(inputs: Inputs, method: str) -> bool:
-    if method != "triton" or inputs.A.is_complex():
+def _fuses(inputs: Inputs, method: str) -> bool:
+    if _inner(inputs, method) != "triton" or inputs.A.is_complex():
         return False
     return inputs.u.numel() != 0 and inputs.A.numel() != 0
 
 
-def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    inputs, (softplus, rule, method, save) = Inputs(*arguments[:_TENSORS]), arguments[_TENSORS:]
-    if is_fused(inputs, method):
-        return fused.forward(offsets_for_kernel(inputs), softplus, rule, save)
-    return chunked.forward(inputs, softplus, rule, save, inner=method)
+def _is_one_pass(inputs: Inputs, method: str) -> bool:
+    """Offsets on the CPU are read in every call, and blocks of states are added up in every one."""
+    unread = inputs.cu_seqlens is None or not inputs.cu_seqlens.is_cpu
+    return unread and inputs.A.shape[1] <= MOST_STATES and _fuses(inputs, method)
 
 
-def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs, (softplus, rule, method, *rest) = Inputs(*arguments[:_TENSORS]), arguments[_TENSORS:]
-    saved, dout, dlast_state, recompute_out = rest
-    expected = _saved_shape(inputs, method)
-    if saved.shape != expected or dout.shape != inputs.u.shape:
+def _saved_shape(inputs: Inputs, method: str) -> tuple[int, ...]:
+    return saved_shape(inputs) if _fuses(inputs, method) else chunked.saved_shape(inputs)
+
+
+def _check(inputs: Inputs, options: Options, rest: Any) -> tuple:
+    inputs = check_inputs(*inputs)
+    check_method(options.method, inputs)
+    return inputs, options, rest
+
+
+def _definition(inputs: Inputs, options: Options, wanted: Wanted) -> Tensors:
+    out, last_state = definition(inputs, options.softplus, options.rule, "auto")
+    return out, last_state if wanted.last else None, None
+
+
+def _allocate(inputs: Inputs, options: Options, wanted: Wanted) -> Tensors:
+    u, dtype = inputs.u, state_dtype(inputs)
+    last_state = u.new_empty(last_state_shape(inputs), dtype=dtype) if wanted.last else None
+    saved = u.new_empty(_saved_shape(inputs, options.method), dtype=dtype) if wanted.save else None
+    return torch.empty_like(u), last_state, saved
+
+
+def _record(record: Recording, inputs: Inputs, options: Options, wanted: Wanted) -> Tensors | None:
+    if not _is_one_pass(inputs, options.method):
+        return None
+    from mamba_kernels.selective.fused.passes import record_forward
+
+    out, last_state, saved = record_forward(record, options.softplus, options.rule, wanted.save)
+    return out, last_state if wanted.last else None, saved
+
+
+def _run(inputs: Inputs, options: Options, wanted: Wanted) -> Tensors:
+    (softplus, rule, method), (save, last) = options, wanted
+    if _fuses(inputs, method):
+        from mamba_kernels.selective.fused.many_states import forward
+
+        out, last_state, saved = forward(offsets_for_kernel(inputs), softplus, rule, save)
+    else:
+        inner = _inner(inputs, method)
+        out, last_state, saved = chunked.forward(inputs, softplus, rule, save, inner)
+    return out, last_state if last else None, saved if save else None
+
+
+def _backward(kept: Tensors, options: tuple, needed: tuple, *dresults: Any) -> Tensors:
+    inputs, (dout, dlast_state, _), last = Inputs(*kept[:-1]), dresults, options[-1]
+    dout = torch.zeros_like(inputs.u) if dout is None else dout
+    given = Given(kept[-1], dout, dlast_state if last else None, False)
+    gradients = list(SELECTIVE_SCAN_BACKWARD(inputs, Options(*options[:3]), given)[:-1])
+    for place in (3, 4):  # The checks may have given B and C an axis of groups.
+        if gradients[place].ndim != kept[place].ndim:
+            gradients[place] = gradients[place].squeeze(1)
+    return gradients
+
+
+def _forward_mode(inputs: Inputs, options: Options, wanted: Wanted) -> Tensors:
+    if (method := options.method) != "auto":
+        raise NotImplementedError(f'method "{method}" has no forward-mode derivative: {_ADVICE}')
+    return _definition(inputs, options, wanted)
+
+
+def _no_second_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError(f"the recomputing scan has no second derivative: {_ADVICE}")
+
+
+def _backward_definition(inputs: Inputs, options: Options, given: Given) -> Tensors:
+    _no_second_derivative()
+
+
+def _allocate_backward(inputs: Inputs, options: Options, given: Given) -> Tensors:
+    def gradient(name: str) -> Tensor | None:
+        if (like := getattr(inputs, name)) is None:
+            return None
+        return torch.empty_like(like) if name in ("u", "delta", "z") else like.new_empty(like.shape)
+
+    return *map(gradient, Gradients._fields), gradient("u") if given.recompute_out else None
+
+
+def _record_backward(record: Recording, inputs: Inputs, options: Options, given: Given) -> Any:
+    (softplus, rule, method), (saved, dout, _, recompute_out) = options, given
+    if saved is None:
+        return None
+    # Hooks and `.data =` can change what autograd has kept.
+    if saved.shape != (expected := _saved_shape(inputs, method)) or dout.shape != inputs.u.shape:
         raise ValueError(
             f"saved and dout must have shapes {expected} and {tuple(inputs.u.shape)}, as from a "
             f"forward with save=True, got {tuple(saved.shape)} and {tuple(dout.shape)}"
         )
-    if is_fused(inputs, method):
-        gradients, out = fused.backward(offsets_for_kernel(inputs), softplus, rule, *rest)
+    if not _is_one_pass(inputs, method):
+        return None
+    from mamba_kernels.selective.fused.passes import record_backward
+
+    return record_backward(record, softplus, rule, recompute_out)
+
+
+def _run_backward(inputs: Inputs, options: Options, given: Given) -> Tensors:
+    softplus, rule, method = options
+    if given.saved is None:
+        given = given._replace(saved=SELECTIVE_SCAN.compute(inputs, options, Wanted(True))[2])
+    if _fuses(inputs, method):
+        from mamba_kernels.selective.fused.many_states import backward
+
+        gradients, out = backward(offsets_for_kernel(inputs), softplus, rule, given)
     else:
-        gradients, out = chunked.backward(
-            inputs, softplus, rule, saved, dout, dlast_state, recompute_out, inner=method
-        )
-    return tuple(dout.new_empty(0) if result is None else result for result in (*gradients, out))
+        gradients, out = chunked.backward(inputs, softplus, rule, given, _inner(inputs, method))
+    return *gradients, out
 
 
-def _saved_shape(inputs: Inputs, method: str) -> tuple[int, ...]:
-    return tuple((fused if is_fused(inputs, method) else chunked).saved_shape(inputs))
+def _flops(inputs: Inputs, *_: Any) -> int:
+    """For each state and step: delta A, B u, and the multiply-adds of the scan and the read-out."""
+    return 6 * inputs.u.numel() * inputs.A.shape[1]
 
 
-def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    inputs, (_, _, method, save) = Inputs(*arguments[:_TENSORS]), arguments[_TENSORS:]
-    u, dtype = inputs.u, state_dtype(inputs)
-    last_state = u.new_empty(last_state_shape(inputs), dtype=dtype)
-    saved = u.new_empty(_saved_shape(inputs, method) if save else (0,), dtype=dtype)
-    return torch.empty_like(u), last_state, saved
-
-
-def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs, (_, dout, _, recompute_out) = Inputs(*arguments[:_TENSORS]), arguments[_SHARED:]
-
-    def gradient(name: str) -> Tensor:
-        like = getattr(inputs, name)
-        if like is None:
-            return dout.new_empty(0)
-        return torch.empty_like(like) if name in ("u", "delta", "z") else like.new_empty(like.shape)
-
-    out = torch.empty_like(inputs.u) if recompute_out else dout.new_empty(0)
-    return (*map(gradient, Gradients._fields), out)
-
-
-class _SelectiveScan(Differentiated):
-    @staticmethod
-    def forward(ctx: Any, call: Any, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-        out, last_state, saved = call(*arguments[:_SHARED], True)
-        ctx.save_for_backward(saved, *arguments[:_TENSORS])
-        ctx.options = arguments[_TENSORS:_SHARED]
-        ctx.set_materialize_grads(False)
-        returned = saved if arguments[_SHARED] else saved.new_empty(0)
-        ctx.mark_non_differentiable(returned)
-        return out, last_state, returned
-
-    @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlast_state: Tensor | None, _: None) -> Any:
-        saved, *tensors = ctx.saved_tensors
-        inputs, (softplus, rule, method) = Inputs(*tensors), ctx.options
-        if dout is None:
-            dout = torch.zeros_like(inputs.u)
-        gradients, _out = backward(inputs, softplus, rule, method, saved, dout, dlast_state, False)
-        return None, *gradients, None, None, None, None, None
-
-
-class _SelectiveScanBackward(Differentiated):
-    """Ties the gradients to every input, so that a second derivative raises and is never zero."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        return call(*arguments)
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> Any:
-        raise NotImplementedError(
-            'selective_scan has no second derivative by method "chunked" or "triton", which '
-            '"auto" chooses between: pass method="sequential" or "blelloch"'
-        )
-
-
-_forward_with_autograd = partial(with_autograd, FORWARD, _SelectiveScan)
-_backward_with_autograd = partial(with_autograd, BACKWARD, _SelectiveScanBackward)
-
-for _operator, _run, _fake, _autograd, _vmap in (
-    (FORWARD, _run_forward, _fake_forward, _forward_with_autograd, batching.vmap_forward),
-    (BACKWARD, _run_backward, _fake_backward, _backward_with_autograd, batching.vmap_backward),
-):
-    LIBRARY.impl(_operator, _run, "CompositeExplicitAutograd")
-    LIBRARY.impl(_operator, _autograd, "Autograd")
-    torch.library.register_fake(_operator, _fake, lib=LIBRARY)
-    torch.library.register_vmap(_operator, _vmap, lib=LIBRARY)
+SELECTIVE_SCAN = Operator(
+    "selective_scan",
+    results=("out", "last_state", "saved"),
+    definition=_definition,
+    allocate=_allocate,
+    record=_record,
+    flops=_flops,
+    run=_run,
+    check=_check,
+    keeps=(*Inputs._fields, "saved"),
+    backward=_backward,
+    forward_mode=_forward_mode,
+    batched=as_channels,
+)
+SELECTIVE_SCAN_BACKWARD = Operator(
+    "selective_scan_backward",
+    results=(*(f"d{name}" for name in Gradients._fields), "out"),
+    definition=_backward_definition,
+    allocate=_allocate_backward,
+    record=_record_backward,
+    flops=lambda inputs, *_: 2 * _flops(inputs),
+    run=_run_backward,
+    check=_check,
+    # Gradients may be taken with create_graph=True. It is differentiating them that raises.
+    backward=_no_second_derivative,
+    batched=as_channels,
+)

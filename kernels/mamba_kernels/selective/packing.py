@@ -5,6 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from mamba_kernels._runtime.operator import is_exporting_to_onnx
 from mamba_kernels.selective.inputs import Inputs
 
 
@@ -14,9 +15,15 @@ def last_state_shape(inputs: Inputs) -> tuple[int, ...]:
     return (inputs.u.shape[0] if offsets is None else offsets.shape[0] - 1, *inputs.A.shape)
 
 
+def read(name: str, values: Tensor) -> list[int]:
+    if is_exporting_to_onnx():
+        raise NotImplementedError(f"{name} must be None in a model that is exported to ONNX")
+    return values.tolist()
+
+
 def read_offsets(cu_seqlens: Tensor, L: int) -> list[int]:
     """The offsets as integers, once they are seen to rise from 0 to L. Waits if on a GPU."""
-    offsets = cu_seqlens.tolist()
+    offsets = read("cu_seqlens", cu_seqlens)
     if offsets[0] != 0 or offsets[-1] != L:
         raise ValueError(
             f"cu_seqlens must run from 0 to L = {L}, got offsets from {offsets[0]} to {offsets[-1]}"

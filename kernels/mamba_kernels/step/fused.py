@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mamba_kernels._runtime.recording import Recording, play
+from mamba_kernels._runtime.recording import Recording
+from mamba_kernels._runtime.sizes import power_of_two
 from mamba_kernels.selective.fused.math import LOG2E, sigmoid, softplus
 
 TILE = 1024  # states for each program: eight for each thread of four warps
@@ -100,28 +101,11 @@ def step_kernel(
     tl.store(out + (row * heads + head) * dim + d, y, mask=in_dim)
 
 
-def launch(
-    state: Tensor,
-    x: Tensor,
-    dt: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    D: Tensor | None,
-    z: Tensor | None,
-    dt_bias: Tensor | None,
-    indices: Tensor | None,
-    dt_softplus: bool,
-) -> Tensor:
-    """Run the step on checked, non-empty arguments, each with or without its head axis."""
-    return play(_record, (state, x, dt, A, B, C, D, z, dt_bias, indices), dt_softplus)[0]
-
-
-def _record(record: Recording, dt_softplus: bool) -> list[Tensor]:
+def record_step(record: Recording, dt_softplus: bool) -> list[Tensor]:
     state, x, dt, A, B, C, D, z, dt_bias, indices = record.inputs
     batch, heads = x.shape[0], state.shape[1] if state.ndim == 4 else 1
     dim, N = state.shape[-2:]
-    states = min(1 << (N - 1).bit_length(), TILE)
+    states = min(power_of_two(N), TILE)
     channels = TILE // states
     out = record.empty(*x.shape, dtype=x.dtype)
     record.launch(

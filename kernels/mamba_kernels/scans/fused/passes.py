@@ -7,9 +7,7 @@ from typing import NamedTuple
 import torch
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import is_cuda
 
-from mamba_kernels._runtime.devices import multiprocessor_count
 from mamba_kernels._runtime.recording import Recording
 from mamba_kernels.scans.fused import kernels, lookback, tiling
 
@@ -129,7 +127,8 @@ def launch(
     most = math.gcd(most, L if time_is_inner else width)
     load_bytes = dtype.itemsize * min(placement.vector(most) for placement in tiled)
     traffic = tiling.Traffic(row_count, L, width, dtype.itemsize, load_bytes, gradient)
-    tile = tiling.choose(traffic, multiprocessor_count(record.device))
+    tile = tiling.choose(traffic, record.card.multiprocessors)
+    tile = tile._replace(stages=min(tile.stages, record.most_stages))
     constants = make_constants(tile, tiled, most, reverse, dtype.is_complex)
 
     programs, board = math.ceil(row_count / tile.rows), None
@@ -138,9 +137,7 @@ def launch(
         size = lookback.board_size(programs, count, tile.rows, tile.fan, dtype.is_complex)
         word = torch.int64 if dtype.to_real() == torch.float64 else torch.int32
         programs, board = programs * count, record.zeros(size, dtype=word)
-    options = {"num_warps": tile.warps}
-    if tile.registers and is_cuda():
-        options["maxnreg"] = tile.registers
+    options = {"num_warps": tile.warps, "maxnreg": tile.registers}
     views = [
         None if x is None else describe(record, x, placements[place], constants)
         for place, x in enumerate(tensors)
@@ -149,19 +146,17 @@ def launch(
     record.launch(kernel, (programs,), *views, board, sizes, row_count, L, constants, **options)
 
 
-def forward(record: Recording, dim: int, reverse: bool, dtype: torch.dtype) -> list[Tensor]:
+def record_forward(record: Recording, dim: int, reverse: bool, dtype: torch.dtype) -> list[Tensor]:
     """Inputs a, b and h0 give h, which has `dtype` and is laid out like b."""
     a, b, h0 = record.inputs
     h = record.empty_like(b, dtype)
-    if h.numel() > 0:
-        launch(record, [a, b, h0, h], dim, reverse, gradient=False)
+    launch(record, [a, b, h0, h], dim, reverse, gradient=False)
     return [h]
 
 
-def backward(record: Recording, dim: int, reverse: bool) -> list[Tensor]:
+def record_backward(record: Recording, dim: int, reverse: bool) -> list[Tensor]:
     """Inputs a, h0, h and dh give da and db, by a scan in the other direction."""
     a, h0, h, dh = record.inputs
     da, db = record.empty_like(h), record.empty_like(h)
-    if h.numel() > 0:
-        launch(record, [a, dh, h0, h, da, db], dim, not reverse, gradient=True)
+    launch(record, [a, dh, h0, h, da, db], dim, not reverse, gradient=True)
     return [da, db]

@@ -10,6 +10,8 @@ Otherwise each takes one tile, and looks back.
 
 from typing import NamedTuple
 
+from mamba_kernels._runtime.sizes import power_of_two
+
 
 class Traffic(NamedTuple):
     rows: int
@@ -110,8 +112,3 @@ def fit(traffic: Traffic, most: int) -> int:
 
 def filled(L: int, steps: int) -> float:
     return L / (L + -L % steps)
-
-
-def power_of_two(n: int) -> int:
-    """The least that is n or more."""
-    return 1 << (n - 1).bit_length()

@@ -18,7 +18,7 @@ from torch import Tensor
 from mamba_kernels.selective.chunked.blocks import STATES, TIME, as_given, in_chunks
 from mamba_kernels.selective.chunked.recurrence import recur
 from mamba_kernels.selective.chunked.workspace import Workspace, window, zoh_weight_slope
-from mamba_kernels.selective.inputs import Gradients, Inputs
+from mamba_kernels.selective.inputs import Given, Gradients, Inputs
 from mamba_kernels.selective.packing import last_state_shape, read_offsets
 
 SHORTEST_SPAN, LONGEST_SPAN = 64, 128  # steps: a few cache lines of each channel
@@ -82,16 +82,11 @@ def forward(
 
 @torch.no_grad()
 def backward(
-    inputs: Inputs,
-    softplus: bool,
-    rule: str,
-    saved: Tensor,
-    dout: Tensor,
-    dlast_state: Tensor | None,
-    recompute_out: bool,
-    inner: str = "chunked",
+    inputs: Inputs, softplus: bool, rule: str, given: Given, inner: str = "chunked"
 ) -> tuple[Gradients, Tensor | None]:
     """Every gradient, and the output again if `recompute_out`."""
+    saved, dout, dlast_state, recompute_out = given
+    assert saved is not None
     chunk, interval, span_length = lengths(inputs)
     work = Workspace(inputs, softplus, rule, inner, chunk, "g", "dA")
     saved_states = _saved_states(work, saved, interval)

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mamba_kernels._runtime.devices import multiprocessor_count
 from mamba_kernels._runtime.recording import Recording
+from mamba_kernels._runtime.sizes import ceil_div, power_of_two
 from mamba_kernels.selective.inputs import Inputs
 
 from .arguments import Operands, Projection, Strided, Summaries
-from .plan import Plan, ceil_div, power_of_two
+from .plan import Plan
 from .preparation import check_offsets_kernel, time_major_kernel
 from .schedules import Problem, schedule
 
@@ -42,9 +42,9 @@ class Launcher:
         packed = None if cu_seqlens is None else cu_seqlens.shape[0] - 1
         self.problem = Problem(
             batch, dim, length, A.shape[1], groups_of(B), groups_of(C), softplus, rule == "zoh",
-            packed, multiprocessor_count(record.device), backward, ordered,
+            packed, record.card.multiprocessors, backward, ordered,
         )  # fmt: skip
-        self.schedule = schedule(self.problem, plan)
+        self.schedule = schedule(self.problem, plan, record.most_stages, record.card.warp_size)
         segment = self.schedule.sizes.segment
         self.split, self.spans = segment < length, dim // self.schedule.sizes.span
         if packed is None:

@@ -4,13 +4,13 @@ States never mix, and the output is linear in them. So it is the sum of the outp
 of states, with the skip connection in the first, and so are the gradients of what they share.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mamba_kernels.selective.inputs import Gradients, Inputs
+from mamba_kernels.selective.inputs import Given, Gradients, Inputs
 
 from . import passes
 from .plan import MOST_STATES
@@ -46,7 +46,9 @@ def _add(total: Tensor | None, part: Tensor | None) -> Any:
     return part if total is None else total if part is None else total.add_(part)
 
 
-def forward(inputs: Inputs, softplus: bool, rule: str, save: bool) -> tuple[Tensor, Tensor, Any]:
+def forward(inputs: Inputs, softplus: bool, rule: str, save: bool) -> Sequence[Any]:
+    if inputs.A.shape[1] <= MOST_STATES:
+        return passes.forward(inputs, softplus, rule, save)
     total: Any = None
     last_states, saved = [], []
     for _, block in _blocks(inputs):
@@ -60,14 +62,12 @@ def forward(inputs: Inputs, softplus: bool, rule: str, save: bool) -> tuple[Tens
 
 
 def backward(
-    inputs: Inputs,
-    softplus: bool,
-    rule: str,
-    saved: Tensor,
-    dout: Tensor,
-    dlast_state: Tensor | None,
-    recompute_out: bool,
+    inputs: Inputs, softplus: bool, rule: str, given: Given
 ) -> tuple[Gradients, Tensor | None]:
+    saved, dout, dlast_state, recompute_out = given
+    assert saved is not None
+    if inputs.A.shape[1] <= MOST_STATES:
+        return passes.backward(inputs, softplus, rule, saved, dout, dlast_state, recompute_out)
     totals: dict[str, Any] = dict.fromkeys(Gradients._fields)
     out: Any = None
     saved = saved.reshape(-1, *inputs.A.shape[::-1])

@@ -5,20 +5,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mamba_kernels._runtime.plans import Tensors
 from mamba_kernels._runtime.recording import Recording, play
+from mamba_kernels._runtime.sizes import ceil_div, power_of_two
 from mamba_kernels.selective.inputs import Gradients, Inputs
 
 from .arguments import GradientBuffers, Projection, saved_shape
 from .backward_kernels import backward_kernel, summarise_backward_kernel
 from .forward_kernels import forward_kernel, summarise_forward_kernel
 from .launcher import Launcher, groups_of, strided
-from .plan import Plan, ceil_div, power_of_two
+from .plan import Plan
 from .totals import totals_kernel
 
 
 def forward(
     inputs: Inputs, softplus: bool, rule: str, save: bool, plan: Plan | None = None
-) -> list[Any]:
+) -> Tensors:
     """Gives out, the last state, and the saved states or None."""
     return play(record_forward, inputs, softplus, rule, save, plan)
 
@@ -34,7 +36,7 @@ def backward(
     plan: Plan | None = None,
 ) -> tuple[Gradients, Tensor | None]:
     """Gives every gradient, and out again if `recompute_out`."""
-    options = softplus, rule, recompute_out, torch.are_deterministic_algorithms_enabled(), plan
+    options = softplus, rule, recompute_out, plan
     *gradients, out = play(record_backward, (*inputs, saved, dout, dlast_state), *options)
     return Gradients(*gradients), out
 
@@ -61,9 +63,9 @@ def record_backward(
     softplus: bool,
     rule: str,
     recompute_out: bool,
-    ordered: bool,
     plan: Plan | None = None,
 ) -> list[Tensor | None]:
+    ordered = torch.are_deterministic_algorithms_enabled()
     launch = Launcher(record, softplus, rule, plan, backward=True, ordered=ordered)
     u, delta, A, B, C, D, z, delta_bias, initial_state, _, saved, dout, dlast_state = record.inputs
     saved, dlast_state = record.contiguous(saved), record.contiguous(dlast_state)

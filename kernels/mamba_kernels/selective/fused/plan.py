@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from mamba_kernels._runtime.sizes import ceil_div, power_of_two
+
 from .arguments import CHUNK
 
 MOST_STATES = 256  # In one tile. More are taken in turns.
@@ -35,14 +37,6 @@ class Tile(NamedTuple):
 class Plan(NamedTuple):
     tile: Tile
     segment: int  # Steps that one program walks: a multiple of CHUNK.
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
 
 
 def _shape(N: int, span: int, channels: int, cells: int, most_threads: int) -> tuple[int, int, int]:

@@ -3,13 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
-import triton
 import triton.language as tl
 
-from mamba_kernels._runtime.devices import interpreting
+from mamba_kernels._runtime.sizes import ceil_div
 
 from .arguments import CHUNK, Config, Sizes
-from .plan import Plan, Tile, ceil_div, plan_backward, plan_forward
+from .plan import Plan, plan_backward, plan_forward
 
 LONG = 2**29  # From this length, a time plus a segment could overflow 32 bits.
 ORDERED_SUMS = 2**26  # Floats that ordered sums of dB may take, where u has fewer elements.
@@ -42,16 +41,6 @@ class Schedule(NamedTuple):
     options: dict[str, Any]
 
 
-def _compiler_options(tile: Tile, zoh: bool) -> dict[str, Any]:
-    if interpreting():
-        return {}
-    target = triton.runtime.driver.active.get_current_target()
-    options = {"num_warps": max(tile.threads // target.warp_size, 1)}
-    if target.backend == "cuda" and tile.registers and not zoh:  # ZOH would spill.
-        options["maxnreg"] = tile.registers
-    return options
-
-
 def _plan(problem: Problem, span: int) -> tuple[Plan, int]:
     """The rule's plan, and in how many waves the blocks of channels are launched."""
     batch, dim, length, N = problem[:4]
@@ -75,7 +64,7 @@ def _plan(problem: Problem, span: int) -> tuple[Plan, int]:
     return plan, waves
 
 
-def schedule(problem: Problem, plan: Plan | None) -> Schedule:
+def schedule(problem: Problem, plan: Plan | None, most_stages: int, warp_size: int) -> Schedule:
     """Follow `plan`, or the rule if there is none."""
     _, dim, length, N, B_groups, C_groups, softplus, zoh = problem[:8]
     B_width, C_width = dim // (B_groups or 1), dim // (C_groups or 1)
@@ -85,13 +74,15 @@ def schedule(problem: Problem, plan: Plan | None) -> Schedule:
     blocks, lanes = ceil_div(span, tile.channels), tile.channels // tile.folds
     config = Config(
         tile.steps, tile.folds, tile.states, lanes, tile.channels, tile.threads // lanes,
-        tile.stages, CHUNK, N, softplus, zoh, length >= LONG, problem.ordered,
+        min(tile.stages, most_stages), CHUNK, N, softplus, zoh, length >= LONG, problem.ordered,
         waves > 1 or not problem.ordered,
     )  # fmt: skip
     # A summary keeps nothing for later, so it has registers for more steps.
     summary_config = config._replace(steps=max(tile.steps, 16), ordered=False, adds=True)
+    registers = None if zoh else tile.registers  # ZOH would spill.
+    options = {"num_warps": max(tile.threads // warp_size, 1), "maxnreg": registers}
     return Schedule(
         Sizes(dim, length, B_width, C_width, span, plan.segment), blocks,
         ceil_div(blocks, waves), Config(*map(tl.constexpr, config)),
-        Config(*map(tl.constexpr, summary_config)), _compiler_options(tile, zoh),
+        Config(*map(tl.constexpr, summary_config)), options,
     )  # fmt: skip

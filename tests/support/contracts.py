@@ -1,0 +1,159 @@
+"""One entry for each operator, which puts it through every test in `tests/contract/`."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+import reference
+import scan_reference
+from mamba_kernels import scan, selective_scan, selective_state_update
+from mamba_kernels.convolution.api import convolve
+from mamba_kernels.convolution.definition import Convolution
+
+
+class Contract(NamedTuple):
+    function: Callable  # Takes a sample's keywords, and gives a tensor or a tuple of them.
+    loop: Callable  # The same in plain PyTorch, sharing no code with the package.
+    # Each takes (batch, dim, L, dtype), and gives keywords on the CPU. The first is used most.
+    samples: dict[str, Callable]
+    operators: tuple[str, ...]  # Those of `torch.ops.mamba_kernels` that a training step calls.
+    mutates: str | None = None  # An argument that is overwritten, and that `loop` gives last.
+    refuses: tuple[str, ...] = ()  # "forward" or "second": derivatives that it says it lacks.
+    has_kernels: bool = True
+    floor: float = 0.0  # No error bound is tighter than this.
+
+
+def scan_sample(batch, dim, L, dtype, axis=2, initial=True, complex_gates=False, **options):
+    shape = [batch, dim]
+    shape.insert(axis, L)
+    gates = (0.5 + torch.rand(shape) / 2) * torch.randn(shape).sign()
+    sample = {"gates": gates.to(dtype), "tokens": torch.randn(shape).to(dtype), "dim": axis}
+    if complex_gates:
+        wide = torch.promote_types(dtype, torch.float32)
+        sample["gates"] = torch.polar(gates.abs().to(wide), torch.randn(shape, dtype=wide))
+    if initial:
+        sample["initial_state"] = torch.randn(batch, dim).to(dtype)
+    return sample | options
+
+
+def scan_loop(gates, tokens, initial_state=None, **options):
+    if tokens.shape[options["dim"]] == 0:
+        return gates * tokens
+    return scan_reference.loop(gates, tokens, initial_state, **options)
+
+
+def selective_sample(batch, dim, L, dtype, packed=False, **options):
+    offsets = [0, L // 2, L // 2, L] if packed else None
+    seed = int(torch.randint(2**31, ()))
+    return reference.draw(
+        1 if packed else batch, dim, 3, L, offsets=offsets, dtype=dtype, seed=seed, **options
+    )
+
+
+def step_sample(batch, dim, L, dtype, pooled=False):
+    """A step has no length, so L is its batch, and `batch` is one less than N."""
+    drawn = reference.draw(L, dim, batch + 1, 1, dtype=dtype, seed=int(torch.randint(2**31, ())))
+    names = {"x": "u", "dt": "delta", "B": "B", "C": "C", "z": "z"}
+    sample = {"state": drawn["initial_state"], "A": drawn["A"], "D": drawn["D"]}
+    sample |= {name: drawn[old][..., 0] for name, old in names.items()}
+    if pooled:
+        sample["state_batch_indices"] = torch.arange(L).flip(0)
+    return sample | {"dt_bias": drawn["delta_bias"], "dt_softplus": True}
+
+
+def step_loop(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, state_batch_indices=None):
+    rows = torch.arange(len(state)) if state_batch_indices is None else state_batch_indices
+    u, delta, B, C, z = (tensor[..., None] for tensor in (x, dt, B, C, z))
+    out, after = reference._loop(u, delta, A, B, C, D, z, dt_bias, dt_softplus, state[rows])
+    return out[..., 0], after[rows.argsort()]
+
+
+def convolution_sample(batch, dim, L, dtype, packed=False, history=True):
+    wide = torch.promote_types(dtype, torch.float32)
+    sample = {
+        "x": torch.randn(1 if packed else batch, dim, L).to(dtype),
+        "weight": torch.randn(dim, 4, dtype=wide),
+        "bias": torch.randn(dim, dtype=wide),
+        "history": torch.randn(3 if packed else batch, dim, 4).to(dtype) if history else None,
+        "cu_seqlens": torch.tensor([0, L // 2, L // 2, L]) if packed else None,
+    }
+    return {name: x for name, x in sample.items() if x is not None}
+
+
+def convolution(x, weight, bias, history=None, cu_seqlens=None):
+    return convolve(Convolution(x, weight, bias, history, cu_seqlens))
+
+
+def convolution_loop(x, weight, bias, history=None, cu_seqlens=None):
+    batch, dim, L = x.shape
+    outputs = [x[..., :0]]
+    for row, bounds in enumerate(pairwise([0, L] if cu_seqlens is None else cu_seqlens.tolist())):
+        window = x.new_zeros(batch, dim, 4) if history is None else history[row : row + batch]
+        for t in range(*bounds):
+            window = torch.cat([window[..., 1:], x[..., t : t + 1]], -1)
+            outputs.append(F.silu((window * weight).sum(-1) + bias)[..., None])
+    return torch.cat(outputs, -1)
+
+
+SCAN = Contract(
+    scan,
+    scan_loop,
+    {
+        "plain": scan_sample,
+        "reversed": partial(scan_sample, axis=1, initial=False, reverse=True),
+        "complex": partial(scan_sample, complex_gates=True),
+    },
+    ("scan", "scan_backward"),
+)
+SELECTIVE = Contract(
+    partial(selective_scan, return_last_state=True),
+    reference._loop,
+    {
+        "plain": selective_sample,
+        "packed": partial(selective_sample, packed=True, options=(), B="fixed"),
+        "complex": partial(selective_sample, complex_A=True, rule="zoh", B=2, C="fixed"),
+    },
+    ("selective_scan", "selective_scan_backward"),
+    refuses=("second",),
+)
+CONTRACTS = {
+    "scan": SCAN,
+    "selective": SELECTIVE,
+    "step": Contract(
+        selective_state_update,
+        step_loop,
+        {"plain": step_sample, "pooled": partial(step_sample, pooled=True)},
+        ("selective_state_update",),
+        mutates="state",
+    ),
+    "convolution": Contract(
+        convolution,
+        convolution_loop,
+        {
+            "plain": convolution_sample,
+            "fresh": partial(convolution_sample, history=False),
+            "packed": partial(convolution_sample, packed=True),
+        },
+        ("causal_convolution", "causal_convolution_backward"),
+    ),
+}
+
+
+def by_method(contract, method, **changes):
+    function = partial(contract.function, method=method)
+    return contract._replace(function=function, has_kernels=False, **changes)
+
+
+# Methods that a caller names. They are plain PyTorch on every device.
+for name in ("sequential", "blelloch", "heinsen"):
+    floor = 1e-3 if name == "heinsen" else 0.0
+    CONTRACTS[f"scan/{name}"] = by_method(SCAN, name, operators=("scan",), floor=floor)
+    CONTRACTS[f"selective/{name}"] = by_method(
+        SELECTIVE, name, operators=("scan",), refuses=(), floor=floor
+    )
+CONTRACTS["scan/chunked"] = by_method(SCAN, "chunked", operators=("scan",))
+CONTRACTS["selective/chunked"] = by_method(SELECTIVE, "chunked", refuses=("forward", "second"))

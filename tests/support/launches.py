@@ -1,0 +1,95 @@
+"""Each operator's launches on meta tensors, for `offline_compiler` to compile."""
+
+import itertools
+
+import torch
+
+from mamba_kernels.convolution.definition import Convolution
+from mamba_kernels.convolution.ops import CONVOLUTION, CONVOLUTION_BACKWARD
+from mamba_kernels.scans.definition import Scan
+from mamba_kernels.scans.ops import SCAN, SCAN_BACKWARD, Solved
+from mamba_kernels.selective.fused.plan import MOST_STATES
+from mamba_kernels.selective.inputs import Given, Inputs, Options, Wanted
+from mamba_kernels.selective.ops import SELECTIVE_SCAN, SELECTIVE_SCAN_BACKWARD
+from mamba_kernels.step.definition import Token
+from mamba_kernels.step.ops import STEP
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def first_order(shape, dtype):
+    x = empty(*shape, dtype=dtype)
+    SCAN.compute(Scan(x, x, x[:, :1], 1, False, "triton"))
+    SCAN_BACKWARD.compute(Solved(x, x[:, :1], x, x, 1, False))
+
+
+def selective(batch, dim, N, L, dtype, groups=1, sequences=None, rule="mamba", ordered=False):
+    x, D = empty(batch, dim, L, dtype=dtype), empty(dim)
+    B = empty(batch, groups, N, L, dtype=dtype) if groups else empty(dim, N)
+    offsets = sequences and empty(sequences + 1, dtype=torch.int32)
+    state = empty(sequences or batch, dim, N)
+    inputs, options = (
+        Inputs(x, x, empty(dim, N), B, B, D, x, D, state, offsets),
+        Options(True, rule, "triton"),
+    )
+    saved = SELECTIVE_SCAN.compute(inputs, options, Wanted(save=True))[2]
+    torch.use_deterministic_algorithms(ordered)
+    SELECTIVE_SCAN_BACKWARD.compute(inputs, options, Given(saved, x, state, True))
+    torch.use_deterministic_algorithms(False)
+
+
+def step(N, dtype, options=True):
+    batch, dim = 8, 1536
+    x, B, D = empty(batch, dim, dtype=dtype), empty(batch, N, dtype=dtype), empty(dim)
+    optional = (D, x, D, empty(batch, dtype=torch.int32)) if options else (None,) * 4
+    STEP.compute(Token(empty(batch, dim, N), x, x, empty(dim, N), B, B, *optional), options)
+
+
+def convolution(x, sequences=None, bias=True):
+    dim, offsets = x.shape[1], sequences and empty(sequences + 1, dtype=torch.int64)
+    history = empty(sequences or len(x), dim, 4, dtype=x.dtype)
+    c = Convolution(x, empty(dim, 4), empty(dim) if bias else None, history, offsets)
+    CONVOLUTION_BACKWARD.compute(CONVOLUTION.compute(c)[0], c)
+
+
+def the_largest():
+    """Every kernel, where it takes the most shared memory. For every card."""
+    selective(64, 2048, MOST_STATES, 256, torch.bfloat16)
+    selective(1, 64, MOST_STATES, 2**16, torch.float32, sequences=3)  # Split.
+    first_order((1024, 2**14), torch.float32)
+    first_order((64, 1024, 1024), torch.float32)
+    first_order((4, 2**20), torch.bfloat16)
+    step(512, torch.bfloat16)
+    convolution(empty(8, 1536, 2048, dtype=torch.bfloat16))
+
+
+def every_kind_of_scan():
+    many_rows = [(8192, L) for L in (17, 128, 1002, 4095, 4096)]
+    few_rows = [(4, L) for L in (100, 2**14, 2**20 - 1, 2**20)]
+    time_in_the_middle = [(64, 1024, 1024), (1, 400, 33), (1, 2**16, 256), (2, 2**16, 3)]
+    dtypes = [torch.bfloat16, torch.float32, torch.complex64]
+    for shape, dtype in itertools.product(many_rows + few_rows + time_in_the_middle, dtypes):
+        first_order(shape, dtype)
+    for dtype in (torch.float16, torch.float64, torch.complex128):
+        first_order((4, 2**20), dtype)
+
+
+def every_kind_of_selective_scan():
+    for N in (1, 4, 8, 16, 32, 64, 128):
+        selective(64, 2048, N, 256, torch.float32)
+    selective(1, 64, 16, 2**16, torch.float16)  # Split.
+    selective(1, 256, 16, 127, torch.bfloat16)  # The narrow tile.
+    selective(1, 1536, 16, 4096, torch.float16, sequences=7, ordered=True)
+    selective(2, 8, 16, 64, torch.float32, groups=8, rule="zoh")
+    selective(64, 2048, 16, 64, torch.float32, groups=None)
+
+
+def every_kind_of_small_kernel():
+    for N, dtype in itertools.product([1, 16], [torch.float16, torch.bfloat16, torch.float32]):
+        step(N, dtype)
+        step(N, dtype, options=False)
+    convolution(empty(1, 48, 301, dtype=torch.float16), sequences=2)
+    convolution(empty(2, 300, 48).mT, bias=False)
+    convolution(empty(2, 48, 1))
