@@ -25,6 +25,7 @@ nav: # the hook puts the tutorial's chapters first
       - From other libraries: migrating.md
       - The model: model.md
       - The kernels: kernels.md
+      - Operators: operators.md
       - Benchmarks: benchmarks.md
       - API reference: api.md
       - Source: source/index.md
