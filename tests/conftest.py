@@ -69,6 +69,17 @@ def _plan_afresh():
     plans.forget()
 
 
+@pytest.fixture(
+    scope="module", params=["pytorch", pytest.param("kernel", marks=pytest.mark.triton)]
+)
+def route(request):
+    """Runs a module's tests by both routes, whatever the device."""
+    from subjects import taking_kernels
+
+    with taking_kernels(request.param == "kernel"):
+        yield request.param
+
+
 @pytest.fixture
 def subject(request, device):
     """An operator on one route, for tests that `subjects.subjects` parametrises."""

@@ -3,13 +3,24 @@
 import importlib
 from types import ModuleType
 
-from mamba_kernels.convolution import ops as _ops  # noqa: F401  Saved programs name its operators.
+from mamba_kernels.convolution.api import causal_conv1d_fn, causal_conv1d_update
 from mamba_kernels.discretization import discretize
+from mamba_kernels.norm.api import layer_norm_fn, rms_norm_fn
 from mamba_kernels.scans.api import scan
 from mamba_kernels.selective.api import selective_scan, selective_scan_fn
 from mamba_kernels.step.api import selective_state_update
 
-__all__ = ["discretize", "scan", "selective_scan", "selective_scan_fn", "selective_state_update"]
+__all__ = [
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "discretize",
+    "layer_norm_fn",
+    "rms_norm_fn",
+    "scan",
+    "selective_scan",
+    "selective_scan_fn",
+    "selective_state_update",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

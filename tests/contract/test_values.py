@@ -14,6 +14,7 @@ from subjects import subjects, tensors_of, train
 
 def test_every_operator_has_a_contract():
     names = {x.partition("::")[2] for x in torch._C._dispatch_get_all_op_names() if "mamba_k" in x}
+    names.remove("causal_convolution_backward")  # Only for old programs: see tests/convolution.
     assert names == {name for contract in CONTRACTS.values() for name in contract.operators}
 
 
@@ -122,7 +123,7 @@ def test_a_refused_call_names_the_argument_and_changes_nothing(subject):
     subject.contract.function(**arguments)  # What this leaves remembered must not let others by.
     before = map_tensors(torch.clone, arguments)
     for name, x in tensors_of(arguments).items():
-        longer = torch.cat([x, x, x])
+        longer = x.repeat([3] * x.ndim)
         for bad, error in [
             (x.int(), TypeError),
             ([1.0], TypeError),

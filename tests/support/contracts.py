@@ -2,17 +2,23 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 
+import convolution_reference
+import norm_reference
 import reference
 import scan_reference
-from mamba_kernels import scan, selective_scan, selective_state_update
-from mamba_kernels.convolution.api import convolve
-from mamba_kernels.convolution.definition import Convolution
+from mamba_kernels import (
+    causal_conv1d_fn,
+    causal_conv1d_update,
+    layer_norm_fn,
+    rms_norm_fn,
+    scan,
+    selective_scan,
+    selective_state_update,
+)
 
 
 class Contract(NamedTuple):
@@ -72,33 +78,6 @@ def step_loop(state, x, dt, A, B, C, D, z, dt_bias, dt_softplus, state_batch_ind
     return out[..., 0], after[rows.argsort()]
 
 
-def convolution_sample(batch, dim, L, dtype, packed=False, history=True):
-    wide = torch.promote_types(dtype, torch.float32)
-    sample = {
-        "x": torch.randn(1 if packed else batch, dim, L).to(dtype),
-        "weight": torch.randn(dim, 4, dtype=wide),
-        "bias": torch.randn(dim, dtype=wide),
-        "history": torch.randn(3 if packed else batch, dim, 4).to(dtype) if history else None,
-        "cu_seqlens": torch.tensor([0, L // 2, L // 2, L]) if packed else None,
-    }
-    return {name: x for name, x in sample.items() if x is not None}
-
-
-def convolution(x, weight, bias, history=None, cu_seqlens=None):
-    return convolve(Convolution(x, weight, bias, history, cu_seqlens))
-
-
-def convolution_loop(x, weight, bias, history=None, cu_seqlens=None):
-    batch, dim, L = x.shape
-    outputs = [x[..., :0]]
-    for row, bounds in enumerate(pairwise([0, L] if cu_seqlens is None else cu_seqlens.tolist())):
-        window = x.new_zeros(batch, dim, 4) if history is None else history[row : row + batch]
-        for t in range(*bounds):
-            window = torch.cat([window[..., 1:], x[..., t : t + 1]], -1)
-            outputs.append(F.silu((window * weight).sum(-1) + bias)[..., None])
-    return torch.cat(outputs, -1)
-
-
 SCAN = Contract(
     scan,
     scan_loop,
@@ -131,14 +110,38 @@ CONTRACTS = {
         mutates="state",
     ),
     "convolution": Contract(
-        convolution,
-        convolution_loop,
+        convolution_reference.by_either_entry(causal_conv1d_fn, convolution_reference.block_entry),
+        convolution_reference.by_either_entry(
+            convolution_reference.loop, convolution_reference.block_loop
+        ),
         {
-            "plain": convolution_sample,
-            "fresh": partial(convolution_sample, history=False),
-            "packed": partial(convolution_sample, packed=True),
+            "plain": convolution_reference.sample,
+            "ids": partial(convolution_reference.sample, ids=True),
+            "packed": convolution_reference.block_sample,
         },
-        ("causal_convolution", "causal_convolution_backward"),
+        ("causal_convolution", "causal_convolution_gradients"),
+    ),
+    "convolution_update": Contract(
+        causal_conv1d_update,
+        convolution_reference.update_loop,
+        {
+            "plain": convolution_reference.update_sample,
+            "ring": partial(convolution_reference.update_sample, ring=True),
+        },
+        ("causal_convolution_update",),
+        mutates="conv_state",
+    ),
+    "add_norm": Contract(
+        layer_norm_fn,
+        norm_reference.formula,
+        {"plain": partial(norm_reference.sample, prenorm=True)},
+        ("add_norm", "norm_gradients"),
+    ),
+    "norm": Contract(
+        rms_norm_fn,
+        partial(norm_reference.formula, is_rms_norm=True),
+        {"plain": partial(norm_reference.sample, residual=False)},
+        ("norm", "norm_gradients"),
     ),
 }
 

@@ -5,7 +5,9 @@ import itertools
 import torch
 
 from mamba_kernels.convolution.definition import Convolution
-from mamba_kernels.convolution.ops import CONVOLUTION, CONVOLUTION_BACKWARD
+from mamba_kernels.convolution.ops import CONVOLUTION, CONVOLUTION_GRADIENTS, CONVOLUTION_UPDATE
+from mamba_kernels.convolution.update import Update
+from mamba_kernels.norm.ops import ADD_NORM, NORM_GRADIENTS
 from mamba_kernels.scans.definition import Scan
 from mamba_kernels.scans.ops import SCAN, SCAN_BACKWARD, Solved
 from mamba_kernels.selective.fused.plan import MOST_STATES
@@ -47,11 +49,22 @@ def step(N, dtype, options=True):
     STEP.compute(Token(empty(batch, dim, N), x, x, empty(dim, N), B, B, *optional), options)
 
 
-def convolution(x, sequences=None, bias=True):
-    dim, offsets = x.shape[1], sequences and empty(sequences + 1, dtype=torch.int64)
-    history = empty(sequences or len(x), dim, 4, dtype=x.dtype)
-    c = Convolution(x, empty(dim, 4), empty(dim) if bias else None, history, offsets)
-    CONVOLUTION_BACKWARD.compute(CONVOLUTION.compute(c)[0], c)
+def convolution(x, history=None, offsets=None, seq_idx=None):
+    c = Convolution(x, empty(x.shape[1], 4), empty(x.shape[1]), history, offsets)
+    CONVOLUTION_GRADIENTS.compute(CONVOLUTION.compute(c, seq_idx, True)[0], c, seq_idx, True)
+
+
+def convolution_update(x, rows=None):
+    batch, dim = x.shape[:2]
+    state = empty(batch, dim, 4, dtype=x.dtype)
+    CONVOLUTION_UPDATE.compute(Update(x, state, empty(dim, 4), None, rows, rows), True)
+
+
+def norm(N, rms):
+    x, total, weight = empty(4096, N, dtype=torch.bfloat16), empty(4096, N), empty(N)
+    bias = None if rms else weight
+    ADD_NORM.compute(x, weight, bias, total, 1e-5, rms)
+    NORM_GRADIENTS.compute(x, total, total, weight, bias, 1e-5, rms, True)
 
 
 def the_largest():
@@ -63,6 +76,8 @@ def the_largest():
     first_order((4, 2**20), torch.bfloat16)
     step(512, torch.bfloat16)
     convolution(empty(8, 1536, 2048, dtype=torch.bfloat16))
+    convolution_update(empty(8, 1536, dtype=torch.bfloat16))
+    norm(8192, rms=True)
 
 
 def every_kind_of_scan():
@@ -90,6 +105,8 @@ def every_kind_of_small_kernel():
     for N, dtype in itertools.product([1, 16], [torch.float16, torch.bfloat16, torch.float32]):
         step(N, dtype)
         step(N, dtype, options=False)
-    convolution(empty(1, 48, 301, dtype=torch.float16), sequences=2)
-    convolution(empty(2, 300, 48).mT, bias=False)
-    convolution(empty(2, 48, 1))
+    convolution(empty(1, 48, 301), empty(2, 48, 4), empty(3, dtype=torch.int64))
+    convolution(empty(2, 300, 48).mT, empty(2, 48, 3), seq_idx=empty(2, 300, dtype=torch.int32))
+    convolution(empty(2, 48, 1), empty(2, 48, 4))
+    convolution_update(empty(8, 48, 3), empty(8, dtype=torch.int32))
+    norm(190, rms=False)

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from contracts import CONTRACTS
+from contracts import CONTRACTS, Contract
 from mamba_kernels._runtime import devices, plans
 from reference import (
     TOLERANCE,
@@ -100,6 +100,13 @@ def train(function, arguments):
     weights = [_random_gradient(x, generator) for x in results]
     gradients = torch.autograd.grad(results, list(leaves.values()), weights, materialize_grads=True)
     return [x.detach() for x in (*results, *gradients)]
+
+
+def assert_trains_like(function, loop, arguments):
+    """`Subject.assert_trains`, for a function with no contract of its own."""
+    contract = Contract(function, loop, {"": None}, ())
+    with mock.patch.dict(CONTRACTS, own=contract):
+        return Subject("own", "", False, torch.device("cpu")).assert_trains(arguments)
 
 
 def loss(results):

@@ -71,3 +71,12 @@ def check_indices(name: str, value: object, device: torch.device) -> None:
         raise ValueError(f"{name} must be on device {device} or the CPU, got {value.device}")
     if value.ndim != 1:
         raise ValueError(f"{name} must have one axis, got shape {tuple(value.shape)}")
+
+
+def check_writable(name: str, value: Tensor) -> None:
+    for size, stride in zip(value.shape, value.stride(), strict=True):
+        if stride == 0 and size > 1 and value.numel() != 0:
+            raise ValueError(
+                f"{name} must own every element, since it is overwritten, got an expanded tensor "
+                f"with strides {value.stride()}: pass a clone"
+            )

@@ -2,5 +2,6 @@
 
 from mamba_kernels.nn.block import Mamba
 from mamba_kernels.nn.language_model import MambaLM
+from mamba_kernels.nn.norm import RMSNorm
 
-__all__ = ["Mamba", "MambaLM"]
+__all__ = ["Mamba", "MambaLM", "RMSNorm"]

@@ -2,7 +2,13 @@
 
 from torch import Tensor
 
-from mamba_kernels._runtime.checks import check_indices, check_real, check_shape, check_tensor
+from mamba_kernels._runtime.checks import (
+    check_indices,
+    check_real,
+    check_shape,
+    check_tensor,
+    check_writable,
+)
 from mamba_kernels.step.definition import Token
 
 
@@ -14,12 +20,7 @@ def check_token(token: Token, softplus: bool) -> tuple[Token, bool]:
         raise ValueError(
             f"state must have shape (batch, dim, N) or (batch, heads, dim, N), got {tuple(shape)}"
         )
-    for size, stride in zip(shape, state.stride(), strict=True):
-        if stride == 0 and size > 1 and state.numel() != 0:
-            raise ValueError(
-                "state must own every element, since it is overwritten, got an expanded tensor "
-                f"with strides {state.stride()}: pass a clone"
-            )
+    check_writable("state", state)
     batch, heads, dim, N = shape[0], shape[1] if len(shape) == 4 else 1, shape[-2], shape[-1]
     if indices is not None:
         check_indices("state_batch_indices", indices, device)

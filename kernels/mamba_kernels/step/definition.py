@@ -28,7 +28,11 @@ class Token(NamedTuple):
 def definition(token: Token, softplus: bool) -> list[Tensor]:
     state, x, dt, A, B, C, D, z, dt_bias, indices = token
     if indices is not None:
-        live = [row for row, index in enumerate(read_indices(indices, len(state))) if index >= 0]
+        live = [
+            row
+            for row, index in enumerate(read_indices("state_batch_indices", indices, len(state)))
+            if index >= 0
+        ]
         rows = indices[live].to(state.device)
         picked, z = state[rows], None if z is None else z[live]
         own = Token(picked, x[live], dt[live], A, B[live], C[live], D, z, dt_bias, None)
@@ -66,14 +70,12 @@ def definition(token: Token, softplus: bool) -> list[Tensor]:
     return [y.reshape(x.shape).to(x.dtype).contiguous()]
 
 
-def read_indices(indices: Tensor, pool: int) -> list[int]:
-    values, seen = read("state_batch_indices", indices), set()
+def read_indices(name: str, indices: Tensor, pool: int) -> list[int]:
+    values, seen = read(name, indices), set()
     for index in values:
         if index >= pool:
-            raise IndexError(
-                f"state_batch_indices must be less than the pool's {pool} rows, got {index}"
-            )
+            raise IndexError(f"{name} must be less than the pool's {pool} rows, got {index}")
         if index >= 0 and index in seen:
-            raise ValueError(f"state_batch_indices must not repeat a row, got {index} twice")
+            raise ValueError(f"{name} must not repeat a row, got {index} twice")
         seen.add(index)
     return values

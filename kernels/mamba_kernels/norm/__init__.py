@@ -1,0 +1,1 @@
+"""Layer norm and RMS norm, with the residual addition in front of them."""
