@@ -51,7 +51,8 @@ theme:
 extra_css: [assets/theme.css, assets/tutorial.css]
 
 plugins:
-  - search
+  - search: # words end at punctuation too, so that `cu_seqlens=` and `nn.Mamba` are found
+      separator: '[\s\-,:;!?=\[\]()"`/.]+'
   - mkdocstrings:
       handlers:
         python:
@@ -69,7 +70,7 @@ plugins:
             members_order: source
             filters: ["!^_"]
             docstring_section_style: list
-            docstring_options: { returns_multiple_items: false, returns_named_value: false }
+            docstring_options: { returns_multiple_items: false, returns_named_value: true }
 
 markdown_extensions:
   - attr_list

@@ -56,8 +56,8 @@ def figure(drawing: Any, caption: str, alt: str) -> None:
         else:
             bundle = {VEGA_LITE: _for_jupyter(content["spec"])}
     content |= {"caption": caption, "alt": alt}
-    _display(bundle | {"text/plain": f"[Figure: {alt}]", SITE: content})
-    _display({"text/markdown": f"> {caption}", "text/plain": caption, SITE: {"kind": "skip"}})
+    display(bundle | {"text/plain": f"[Figure: {alt}]", SITE: content})
+    display({"text/markdown": f"> {caption}", "text/plain": caption, SITE: {"kind": "skip"}})
 
 
 def source(
@@ -80,7 +80,7 @@ def source(
         path = f"kernels/mamba_kernels/{file}"
     markdown = f"`{path}`, line {line}\n\n```python\n{code}\n```"
     content = {"kind": "source", "code": code, "path": path, "line": line}
-    _display({"text/markdown": markdown, "text/plain": code, SITE: content})
+    display({"text/markdown": markdown, "text/plain": code, SITE: content})
 
 
 def excerpt(path: Path, name: str, start: str | None, stop: str | None) -> tuple[int, str]:
@@ -125,7 +125,8 @@ def check(claim: str, got: Any, want: Any, tolerance: float = 1e-5) -> None:
 
 def _for_jupyter(spec: dict[str, Any]) -> dict[str, Any]:
     width = {"width": CHART_WIDTH} if spec.get("width") == "container" else {}
-    return spec | width | {"$schema": "https://vega.github.io/schema/vega-lite/v5.json"}
+    options = {"usermeta": {"embedOptions": {"renderer": "svg", "actions": False}}}
+    return spec | width | options | {"$schema": "https://vega.github.io/schema/vega-lite/v5.json"}
 
 
 def _svg(drawing: Figure) -> str:
@@ -135,7 +136,8 @@ def _svg(drawing: Figure) -> str:
     return text[text.index("<svg") :]
 
 
-def _display(bundle: dict[str, Any]) -> None:
+def display(bundle: dict[str, Any]) -> None:
+    """Shows a bundle of MIME types in a notebook, and its "text/plain" in a script."""
     ipython = sys.modules.get("IPython")
     if ipython is not None and ipython.get_ipython() is not None:
         ipython.display.display(bundle, raw=True)

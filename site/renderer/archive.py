@@ -11,6 +11,7 @@ LINE = 4000  # editors choke on one very long line
 
 def unpacking_cell(files: dict[str, bytes]) -> tuple[str, str]:
     """The cell's code, and the folder into which it unpacks these files."""
+    files = files | {"notebook_session.py": Path(__file__).with_name("session.py").read_bytes()}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for path, content in sorted(files.items()):
@@ -21,4 +22,4 @@ def unpacking_cell(files: dict[str, bytes]) -> tuple[str, str]:
     text = base64.b64encode(buffer.getvalue()).decode()
     lines = "\n".join(text[start : start + LINE] for start in range(0, len(text), LINE))
     code = Path(__file__).with_name("unpack.py").read_text(encoding="utf-8")
-    return f'{code}\n\n_unpack("{folder}", """\n{lines}\n""")', folder
+    return f'{code}\n\nset_up = _unpack("{folder}", """\n{lines}\n""")', folder

@@ -43,8 +43,16 @@ def render(root: Path, address: Address, run_only: Collection[str] | None = None
     chapters = split_chapters(tutorial)
     links = Links(root, chapters, manual, sources.published(root))
     site.files = sources.pages(root, links.published)
-    for page in chapters + manual:
-        document = f"{MANUAL}/{page.path}" if page.number is None else TUTORIAL
+    notes = {
+        path: Page(sources.site_path(path), read_manual_page(root / path))
+        for path in links.published
+        if path.endswith(".md")
+    }
+    for document, page in [
+        *((TUTORIAL, page) for page in chapters),
+        *((f"{MANUAL}/{page.path}", page) for page in manual),
+        *notes.items(),
+    ]:
         writer = PageWriter(page, document, links, address)
         if page.path in site.files:
             writer.problems.append(f"two pages are called {page.path}")

@@ -11,7 +11,8 @@ from nbformat.v4 import new_code_cell, new_markdown_cell
 from . import prose
 
 BOXES = ("exercise", "remember", "aside")
-TAGS = {*BOXES, "actions", "answer", "hide", "hide-input", "needs-gpu", "needs-triton", "no-run"}
+RUNNING = ("needs-gpu", "needs-triton", "no-run", "slow")
+TAGS = {*BOXES, *RUNNING, "actions", "answer", "hide", "hide-input"}
 
 
 @dataclass

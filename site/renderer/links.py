@@ -35,7 +35,11 @@ class Links:
         if path in (f"{MANUAL}/{manual_page.path}" for manual_page in self.manual):
             return posixpath.basename(path) + suffix
         if path in self.published:
-            return sources.site_path(path) + (self._definition(path, anchor) if anchor else "")
+            if anchor and not path.endswith(".md"):
+                suffix = f"#{sources.line_anchor(self.line(path, anchor))}"
+            return sources.site_path(path) + suffix
+        if f"{path}/README.md" in self.published:
+            return sources.site_path(f"{path}/README.md")
         if path in map(posixpath.dirname, self.published):
             return f"{sources.INDEX}#{prose.slug(path)}"
         if any(published.startswith(f"{path}/") for published in self.published):
@@ -51,7 +55,8 @@ class Links:
         is_title = anchor == prose.slug(found[0].headings[0])
         return found[0].path if is_title else f"{found[0].path}#{anchor}"
 
-    def _definition(self, path: str, name: str) -> str:
+    def line(self, path: str, name: str) -> int:
+        """Where a published file defines this name."""
         lines = (
             sources.definitions((self.root / path).read_text(encoding="utf-8"))
             if path.endswith(".py")
@@ -59,4 +64,4 @@ class Links:
         )
         if name not in lines:
             raise ValueError(f"{path} defines no function or class {name!r}")
-        return f"#{sources.line_anchor(lines[name])}"
+        return lines[name]

@@ -43,7 +43,7 @@ def listing(source: dict[str, Any], url: str) -> str:
     """Package code, under a link to where it lives."""
     origin = f"[`{source['path'].removeprefix('kernels/')}`]({url})"
     code = prose.fenced(source["code"], "python")
-    return f'<div class="listing" markdown="1">\n\n{origin}\n\n{code}\n\n</div>'
+    return f'<div class="listing" markdown="1" data-search-exclude>\n\n{origin}\n\n{code}\n\n</div>'
 
 
 def figure(described: dict[str, Any], label: str) -> str:

@@ -5,7 +5,7 @@ from itertools import groupby
 
 from nbformat import NotebookNode
 
-from . import outputs, prose, sources
+from . import outputs, prose, reference, sources
 from .address import NOTEBOOK, Address
 from .documents import BOXES, Page, tags
 from .execution import lacks_triton
@@ -25,7 +25,10 @@ class PageWriter:
     figures: int = 0
 
     def write(self) -> str:
-        parts = [] if self.page.number is None else [f"---\nchapter: {self.page.number}\n---"]
+        # One who searches is mostly looking something up, which is what the manual is for.
+        in_manual = self.page.number is None
+        settings = "search:\n  boost: 3" if in_manual else f"chapter: {self.page.number}"
+        parts = [f"---\n{settings}\n---"]
         for is_answer, cells in groupby(self.page.cells, lambda cell: "answer" in tags(cell)):
             text = "\n\n".join(filter(None, map(self._cell, cells)))
             if is_answer:
@@ -41,7 +44,12 @@ class PageWriter:
         return self._code(cell) if cell.cell_type == "code" else self._prose(cell)
 
     def _prose(self, cell: NotebookNode) -> str:
-        text = prose.relink(cell.source, self._link)
+        try:
+            text = reference.with_source_links(cell.source, self.links.root)
+        except ValueError as error:
+            self.problems.append(str(error))
+            return ""
+        text = prose.relink(text, self._link)
         if label := cell.metadata.get("label"):
             text = f'<p class="label">{label}</p>\n\n{text}'
         boxes = [box for box in BOXES if box in tags(cell)]
@@ -55,6 +63,10 @@ class PageWriter:
             parts.append(_wrap("div", "skipped", NO_GPU))
         for output in cell.outputs:
             try:
+                if "answer" in tags(cell) and outputs.description(output).get("kind") == "chart":
+                    raise ValueError(
+                        "a notebook cannot fold a chart away, so no answer may draw one"
+                    )
                 parts.append(self._output(output))
             except ValueError as error:
                 self.problems.append(f"the cell that starts {cell.source[:60]!r}: {error}")
@@ -79,7 +91,8 @@ class PageWriter:
 
     def _link(self, target: str) -> str:
         try:
-            return self.links.resolve(target, self.document, self.page)
+            in_site = self.links.resolve(target, self.document, self.page)
+            return "../" * self.page.path.count("/") + in_site
         except ValueError as error:
             self.problems.append(str(error))
             return "#"

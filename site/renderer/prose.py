@@ -38,6 +38,27 @@ def relink(text: str, resolve: Callable[[str], str]) -> str:
     return substitute(LINK, replace, text, skip=f"{CODE}|{MATHS}")
 
 
+def braced_colours(text: str) -> str:
+    """Rewrites {\\color{c} x y} as {\\color{c}{x y}}, which every MathJax reads alike.
+
+    In MathJax 2, \\color takes what it colours as a second argument.
+    """
+
+    def rewrite(maths: re.Match[str]) -> str:
+        tex = maths[0]
+        for colour in reversed(list(re.finditer(r"\{\\color\{[^}]*\}", tex))):
+            start, depth = colour.end(), 1
+            for sign in re.finditer(r"\\.|[{}]", tex[start:]):
+                depth += {"{": 1, "}": -1}.get(sign[0], 0)
+                if depth == 0:
+                    end = start + sign.start()
+                    tex = f"{tex[:start]}{{{tex[start:end].lstrip(' ')}}}{tex[end:]}"
+                    break
+        return tex
+
+    return substitute(MATHS, rewrite, text)
+
+
 def slug(heading: str) -> str:
     """The anchor that the site gives this heading."""
     return slugify(heading, "-")

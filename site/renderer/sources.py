@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pygments import highlight
 from pygments.formatters import HtmlFormatter
-from pygments.lexers import get_lexer_by_name
+from pygments.lexers import PythonLexer
 
 from . import prose
 
@@ -45,17 +45,20 @@ def line_anchor(line: int) -> str:
 
 
 def pages(root: Path, paths: list[str]) -> dict[str, str | bytes]:
+    """The index, the code and the data. Markdown is left to be written like any other page."""
     files: dict[str, str | bytes] = {INDEX: _index(root, paths)}
     for path in paths:
         content = (root / path).read_bytes()
-        is_page = site_path(path).endswith(".md")
-        files[site_path(path)] = _page(path, content.decode()) if is_page else content
+        if not path.endswith(".md"):
+            files[site_path(path)] = (
+                _page(path, content.decode()) if path.endswith(".py") else content
+            )
     return files
 
 
 def _page(path: str, code: str) -> str:
     # As HTML, because mkdocs cannot check a link to an anchor inside a fenced block.
-    lexer = get_lexer_by_name("python" if path.endswith(".py") else "markdown", stripnl=False)
+    lexer = PythonLexer(stripnl=False)
     block = highlight(code, lexer, HtmlFormatter(linespans="L", wrapcode=True))
     return f"{FRONT_MATTER}\n# `{path}`\n\n{block}\n"
 

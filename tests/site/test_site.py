@@ -12,7 +12,7 @@ import pytest
 
 pytest.importorskip("mkdocs", reason="needs the site's tools")
 
-from renderer import Address, assets, prose, render  # noqa: E402
+from renderer import Address, assets, execution, prose, render  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 PUBLISHED = Address("https://github.com/owner/name", "https://example.org/name/")
@@ -94,7 +94,10 @@ def notebook_prose(site):
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    return project(tmp_path_factory.mktemp("project"), TUTORIAL, more=MANUAL_PAGE)
+    root = tmp_path_factory.mktemp("project")
+    (root / "figures/data").mkdir(parents=True)
+    (root / "figures/data/README.md").write_text("# Data\n\nSee [more](../../site/pages/more.md).")
+    return project(root, TUTORIAL, more=MANUAL_PAGE, entries="# Entries\n\n::: toy.double")
 
 
 @pytest.fixture(scope="module")
@@ -153,19 +156,58 @@ def test_the_notebook_has_no_site_syntax(site):
     assert not re.search(r'markdown="1"|\{ \.|Replaced|colab\.research', text)
 
 
-def test_the_notebook_unpacks_its_files_and_keeps_edits(site, tmp_path):
-    unpack = next(cell for cell in notebook_cells(site) if cell["cell_type"] == "code")
+def test_a_colour_takes_its_subject_in_braces():
+    before = r"${\color{#111} a_{t} \} {\color{#222} \frac{b}{c}} d} e$ `${\color{red} f}$`"
+    after = r"${\color{#111}{a_{t} \} {\color{#222}{\frac{b}{c}}} d}} e$ `${\color{red} f}$`"
+    assert prose.braced_colours(before) == after
+
+
+def test_an_entry_of_the_api_links_to_its_source(site):
+    assert "[source](source/kernels/toy.py.md#L-4)" in site.files["entries.md"]
+
+
+def test_markdown_among_the_source_is_a_page(site):
+    page = site.files["source/figures/data/README.md.md"]
+    assert "# Data\n\nSee [more](../../../more.md)." in page
+
+
+def test_the_notebook_looks_after_its_kernel(site, tmp_path):
+    unpack, first, _, answer, _ = (c for c in notebook_cells(site) if c["cell_type"] == "code")
     assert unpack["metadata"] == {"cellView": "form", "jupyter": {"source_hidden": True}}
+    unpack, first, answer = unpack["source"], first["source"], answer["source"]
+    edit = "import toy; open(toy.__file__, 'a').write('double = lambda x: 3 * x'); None"
+    steps = {
+        "too early": first,
+        "set-up": unpack,
+        "out of order": answer,
+        "first": first,
+        "answer": f"{answer}\ndisplay('shown'); print('printed'); 'last'",
+        "failed answer": f"{answer}\n1 / 0",
+        "afterwards": "print('seen'); 'too'",
+        "edit": edit,
+        "set-up again": f"import os; os.chdir('..')\n{unpack}",
+        "stale": first,
+        "reload": "import importlib; importlib.reload(toy); None",
+        "fresh": f"{first}\nn",
+    }
+    ran = dict(zip(steps, execution._run(list(steps.values()), tmp_path), strict=True))
 
-    def run():
-        script = unpack["source"] + "\nimport toy; print(toy.double(4))"
-        return subprocess.check_output([sys.executable, "-IBc", script], cwd=tmp_path, text=True)
+    assert ran["too early"][0].evalue == "Run the set-up cell first, at the top of the notebook."
+    assert ran["set-up"] == ran["reload"] == []
+    assert "If `double` is from an earlier cell" in ran["out of order"][-1].text
+    (folded,) = ran["answer"]
+    in_order = r"<details>.*```&lt;b&gt; 6.*shown.*printed.*last.*</details>"
+    assert re.fullmatch(in_order, folded.data["text/html"], re.DOTALL)
+    assert ran["failed answer"][0].ename == "ZeroDivisionError"
+    assert [output.output_type for output in ran["afterwards"]] == ["stream", "execute_result"]
+    assert "kernels/toy.py has changed" in ran["edit"][0].text
+    (refusal,) = ran["stale"]
+    assert refusal.traceback == [ran["edit"][0].text.strip()]
+    assert ran["fresh"][-1].data["text/plain"] == "63"
 
-    assert run() == "8\n"
     module, page = re.findall(r"\]\((annotated-mamba-.*?)\)", notebook_prose(site))
-    assert "There are 5" in (tmp_path / page).read_text()
-    (tmp_path / module).write_text(MODULE.replace("2 *", "3 *"))
-    assert run() == "12\n"
+    assert module.endswith("kernels/toy.py#line=3")
+    assert all(result in (tmp_path / page).read_text() for result in ("There are 5", "fresh\\n"))
 
 
 def test_an_address_adds_colab_and_absolute_links(root, site):
@@ -193,6 +235,9 @@ def test_every_problem_is_reported(tmp_path):
         "'#nowhere' matches a heading in 0": "# %% [markdown]\n# [a](#nowhere)",
         "got ['hidden']": '# %% tags=["hidden"]\npass',
         "no caption and alt text": '# %%\ndisplay({"image/svg+xml": "<svg/>"}, raw=True)',
+        "'::: toy.triple' names nothing": "# %% [markdown]\n# ::: toy.triple",
+        "no answer may draw one": '# %% tags=["answer"]\n'
+        'display({"application/vnd.annotated-mamba+json": {"kind": "chart"}}, raw=True)',
         "two pages are called index.md": "# %% [markdown]\n# # Index",
     }
     tutorial = "\n\n".join(["# %% [markdown]\n# # Home", *cells.values()])

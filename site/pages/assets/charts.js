@@ -29,6 +29,8 @@
       tooltip: showTooltip,
     });
     await view.logLevel(1).runAsync(); // 1 sends errors to the console
+    // After Back, a browser would put the controls as they were left, and not tell the chart.
+    for (const control of controls.querySelectorAll("input, select")) control.autocomplete = "off";
     figure.dataset.drawn = "";
   }
 
