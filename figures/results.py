@@ -14,7 +14,6 @@ from figures.measure.first_order import SWEEP
 from figures.measure.inputs import BOTH, FORWARD
 from figures.measure.model import GRAPH
 from figures.measure.records import DATA
-from figures.measure.scorecard import scorecard
 from figures.measure.tables import PEER, Tables, geometric_mean
 from figures.measure.workload import OURS
 
@@ -86,11 +85,6 @@ def speedup(which: str = FORWARD) -> float:
     return geometric_mean(speedups(which))
 
 
-def memory_ratio() -> float:
-    """Our peak memory in training over mamba-ssm's, at the worst of the six shapes."""
-    return float(tables().six(BOTH)["memory"].max())
-
-
 def losses() -> pd.DataFrame:
     """Every shape and pass at which mamba-ssm is faster, the worst first."""
     rows = tables().against_peer()
@@ -131,10 +125,6 @@ def first_order_share(dtype: str = "fp32", length: int = 4096) -> float:
     """The speed of `scan` at (8, 1536, length), as a share of `a * b`'s, kernels alone."""
     where = {"group": SWEEP, "dtype": dtype, "length": length, "pass": FORWARD}
     return _only(tables(kernels_alone=True).first_order(), "share", where)
-
-
-def cpu_speedup() -> float:
-    return tables().cpu_speedup()
 
 
 def first_call_s() -> float:
@@ -182,37 +172,12 @@ def kept_bytes(implementation: str = OURS) -> float:
     return _only(load("model"), "kept_bytes", {"work": "block", "implementation": implementation})
 
 
-def decode_tokens_per_s(batch: int = 1, implementation: str = OURS) -> float:
-    where = {"work": "decode", "implementation": implementation, "batch": batch}
-    return _only(load("model"), "tokens_per_s", where)
-
-
 def induction_accuracy() -> pd.Series:
     return load("induction_heads").set_index("length")["accuracy"]
 
 
 def copying_accuracy(model: str = "selective") -> float:
     return _only(load("selective_copying"), "accuracy", {"model": model})
-
-
-def targets_table() -> str:
-    """Each target beside its result, and beside an H100's, in Markdown."""
-    card, second = scorecard(tables().folder), scorecard(h100().folder)
-
-    def results(scores: pd.DataFrame) -> pd.Series:
-        text = _on_one_line(scores["result"]).replace("", "–")
-        return text.where(scores["verdict"] != "missed", "**" + text + "**, missed")
-
-    for bound, sign in {"at least": "≥", "at most": "≤", "under": "<"}.items():
-        card["target"] = card["target"].str.replace(bound, sign)
-    columns = {"Work": card["work"], "Target": _on_one_line(card["target"])}
-    columns |= {"Result": results(card), "Worst case": card["where"], "On an H100": results(second)}
-    return markdown(pd.DataFrame(columns))
-
-
-def _on_one_line(figures: pd.Series) -> pd.Series:
-    text = figures.str.replace(" ", "\N{NO-BREAK SPACE}").str.replace("x", "×")
-    return text.str.replace("e-0", "e\N{MINUS SIGN}\N{WORD JOINER}")
 
 
 def markdown(frame: pd.DataFrame) -> str:

@@ -88,6 +88,7 @@ def lines(rows: pd.DataFrame, x: alt.X, y: alt.Y, series: str = "implementation"
     if "rough" in rows:
         layers.append(points.transform_filter("datum.rough").mark_point(size=70, opacity=1))
     if "remark" in rows:
+        rows = rows.assign(remark=rows["remark"].fillna(""))
         remarks = alt.Chart().transform_filter("datum.remark").encode(text="remark:N")
         layers.append(
             remarks.mark_text(align="left", x=0, y="height", dy=54, lineBreak="\n", fontWeight=600)

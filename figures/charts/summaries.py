@@ -2,11 +2,13 @@
 
 import pandas as pd
 
-from figures import results
+from figures import results, style
 from figures.measure.case import SUITES
-from figures.measure.first_order import PRODUCT, SWEEP
+from figures.measure.first_order import SWEEP
 from figures.measure.inputs import BOTH, FORWARD
-from figures.measure.tables import PEER, SIZE
+from figures.measure.model import GRAPH
+from figures.measure.shapes import SIX
+from figures.measure.tables import PEER, SIZE, Tables, geometric_mean
 from figures.measure.workload import OURS
 from figures.results import markdown, tables
 
@@ -15,12 +17,36 @@ def _table(rows: pd.DataFrame, headings: dict[str, str]) -> str:
     return markdown(rows[list(headings)].rename(columns=headings))
 
 
+def _leads(source: Tables) -> dict[str, float]:
+    shapes = source.against_peer()
+    others = shapes[shapes["group"] != SIX]
+    ours_us, peer_us = (source.overheads("host time", x)["value"].iloc[0] for x in (OURS, PEER))
+    return {
+        "Forward, geometric mean of the six": geometric_mean(source.six(FORWARD)["speedup"]),
+        "The same, with backward": geometric_mean(source.six(BOTH)["speedup"]),
+        "The worst of the other shapes, either way": others["speedup"].min(),
+        "A training step of our 130M model": source.model_ratio("tokens_per_s"),
+        "The same, as a CUDA graph": source.model_ratio("tokens_per_s", GRAPH),
+        "The Python of a small call": peer_us / ours_us,
+    }
+
+
+def overview() -> str:
+    """The main results, on each card."""
+    cards = {
+        source.read("shapes")["hardware"].iloc[0].removeprefix("NVIDIA "): _leads(source)
+        for source in (tables(), results.h100())
+    }
+    rows = pd.DataFrame(cards).map("{:.2f}×".format)
+    return markdown(rows.rename_axis(f"Speed on our scan, over that on {PEER}'s").reset_index())
+
+
 def six_shapes(which: str) -> str:
     rows = tables().six(which)
     sizes = rows[SIZE].to_dict("records")
     floors = [max(results.floors_ms(**size, which=which)) for size in sizes]
     headings = {"shape": "(batch, dim, L)", OURS: "Ours (ms)", PEER: f"{PEER} (ms)"}
-    headings |= {"floor": "Floor (ms)", "memory": "Our memory over theirs"}
+    headings |= {"floor": "Floor (ms)", "memory": "Memory, over theirs"}
     return _table(rows.assign(floor=floors), headings)
 
 
@@ -29,15 +55,16 @@ def losses() -> str:
     if rows.empty:
         return f"{PEER} is faster at none of these shapes."
     headings = {"shape": "Shape", "pass": "Pass", OURS: "Ours (ms)", PEER: f"{PEER} (ms)"}
-    headings |= {"speedup": "Speed-up", "kernels alone": "Kernels alone"}
+    headings |= {"speedup": "Speed-up", "kernels alone": "In GPU time"}
     return f"{PEER} is faster here:\n\n{_table(rows, headings)}"
 
 
 def modes() -> str:
-    headings = {"mode": "Mode", "shape": "Shape", "pass": "Pass", "ms": "ms", "cost": "Over plain"}
-    rows, alone = tables().modes(), tables(kernels_alone=True).modes()
-    rows["alone"] = alone["cost"]
-    return _table(rows.sort_values("mode", kind="stable"), headings | {"alone": "Kernels alone"})
+    """Time over the plain scan's, with a row for each shape and pass."""
+    rows = tables().modes()
+    costs = rows.pivot_table("cost", ["shape", "pass"], "mode", sort=False).reset_index()
+    headings = {"shape": "(batch, dim, L)", "pass": "Pass"}
+    return _table(costs, headings | {"packed": "Packed", "deterministic": "Deterministic"})
 
 
 def awkward_scans() -> str:
@@ -46,20 +73,20 @@ def awkward_scans() -> str:
     rows = rows.assign(shape=rows["shape"].str.removesuffix(" fp32"))
     shares = rows.pivot(index=["group", "shape"], columns="dtype", values="share")
     shares = shares.map("{:.0%}".format).reset_index()
-    share = f"share of `{PRODUCT}`'s speed"
-    headings = {"group": "Case", "shape": "(batch, dim, L)", "fp32": f"fp32, {share}"}
-    return _table(shares, headings | {"bf16": "bf16"})
+    headings = {"group": "Case", "shape": "(batch, dim, L)", "fp32": "fp32", "bf16": "bf16"}
+    return _table(shares, headings)
 
 
 def paper_speedups() -> str:
     times = results.load("paper").pivot(index="length", columns="implementation", values="ms")
     ratios = times.drop(columns=OURS).div(times[OURS], axis=0)
-    return markdown(ratios.reset_index().rename(columns={"length": "L"}))
+    return markdown(ratios.rename(columns=style.name).rename_axis("L").reset_index())
 
 
 def cpu() -> str:
     headings = {"implementation": "Implementation", "ms": f"{BOTH.capitalize()} (ms)"}
-    return _table(results.load("cpu"), headings)
+    names = style.NAMES | {OURS: style.name("chunked") + " (what you get)"}
+    return _table(results.load("cpu").replace({"implementation": names}), headings)
 
 
 def first_calls() -> str:
@@ -73,12 +100,12 @@ def new_kernels() -> str:
 
 def block_memory() -> str:
     headings = {"implementation": "Block", "kept_bytes": "Bytes a token for each model dimension"}
-    return _table(tables().model("block").reset_index(), headings)
+    return _table(tables().model("block").rename(index=style.model_name).reset_index(), headings)
 
 
 def decoding() -> str:
     headings = {"implementation": "Decoding", "batch": "Batch", "tokens_per_s": "Tokens a second"}
-    return _table(tables().model("decode").reset_index(), headings)
+    return _table(tables().model("decode").rename(index=style.model_name).reset_index(), headings)
 
 
 def gaps() -> str:
@@ -92,7 +119,8 @@ def gaps() -> str:
     missing = pd.concat(frames).fillna(OURS)
     if missing.empty:
         return "Every planned measurement has a value."
-    missing["status"] = "`" + missing["status"].str.replace("`", "'") + "`"
+    missing["implementation"] = missing["implementation"].map(style.name)
+    missing["status"] = missing["status"].str.replace(r"[`*_$\[]", "", regex=True)
     counts = missing.groupby(list(missing.columns), sort=False).size().reset_index(name="count")
     headings = {"suite": "Suite", "implementation": "Of", "status": "Reason", "count": "Points"}
     return _table(counts, headings)

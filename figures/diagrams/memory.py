@@ -114,7 +114,9 @@ def calculator(
     )
     colour = alt.condition("datum.row > 0", alt.value(OURS), alt.value(PEER))
     bars = base.mark_bar(height=16, yOffset=17, clip=True).encode(
-        alt.X("ms:Q", title="least possible time (ms, log scale)", scale=scale, axis=axis),
+        alt.X(
+            "ms:Q", title="least possible time (ms, log scale)", scale=scale, axis=axis, stack=None
+        ),
         x2=alt.datum(1e-4),
         color=colour,
         opacity=alt.condition("datum.row == 0 || datum.floor", alt.value(1), alt.value(0.4)),

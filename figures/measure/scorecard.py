@@ -1,4 +1,8 @@
-"""The project's targets, each judged against the measurements in a folder."""
+"""The project's targets, each judged against the measurements in a folder.
+
+"Six" means the six shapes of the `shapes` suite, and their mean is geometric. The difference from
+mamba-ssm is the largest relative L2 difference in the output or a gradient, at the timed shapes.
+"""
 
 import math
 import operator

@@ -72,7 +72,8 @@ def test_a_chart_uses_the_shared_names(name):
     ("name", "controls"), [("error_by_length", ["dtype", "quantity"]), ("memory_by_length", "pass")]
 )
 def test_each_choice_has_one_remark_of_its_own(name, controls):
-    assert set(rows_of(getattr(charts, name)()).groupby(controls)["remark"].count()) == {1}
+    choices = rows_of(getattr(charts, name)()).groupby(controls)["remark"]
+    assert {(remarks != "").sum() for _, remarks in choices} == {1}
 
 
 def test_a_series_that_crashed_is_named_and_leaves_no_stray_dot():
