@@ -11,7 +11,11 @@ from pathlib import Path
 
 from playwright.sync_api import Page, sync_playwright
 
-SCREENS = {"desktop": {"width": 1366, "height": 800}, "phone": {"width": 375, "height": 740}}
+SCREENS = {
+    "desktop": {"width": 1366, "height": 800},
+    "phone": {"width": 390, "height": 740},
+    "small phone": {"width": 375, "height": 740},
+}
 MOST_BYTES = 2_000_000  # uncompressed, with nothing cached, and with the search index
 PAGE_FAULTS = Path(__file__).with_name("faults.js").read_text()
 

@@ -1,67 +1,128 @@
-"""The published notebook, alone in an empty folder.
+"""What the published notebook holds, before anything runs it."""
 
-NOTEBOOK_PYTHON names an interpreter other than this one, such as one with Colab's packages only.
-"""
-
-import json
-import os
+import base64
+import html
+import io
 import re
 import subprocess
-import sys
+import zipfile
+from pathlib import Path
+from urllib.parse import unquote
 
-from built_site import SITE
+import nbformat
+import pytest
+from browsing import serve
+from built_site import NOTEBOOK
 
 from renderer import prose
 
-NOTEBOOK = SITE / "annotated_mamba.ipynb"
-RUN_ALL = """
-import nbclient, nbformat
-notebook = nbformat.read("annotated_mamba.ipynb", as_version=4)
-probe = "import figures, mamba_kernels; print(figures.__file__); print(mamba_kernels.__file__)"
-notebook.cells.append(nbformat.v4.new_code_cell(probe))
-nbclient.NotebookClient(notebook, timeout=900, coalesce_streams=True).execute()
-nbformat.write(notebook, "annotated_mamba.ipynb")
-"""
+HERE = Path(__file__).parent
+# Each as it comes. Above all, MathJax 2 is without the extension that changes \color.
+MATHJAX = {
+    "mathjax2/MathJax.js?config=TeX-AMS_SVG": "new Promise(done => MathJax.Hub.Queue(done))",
+    "mathjax3/es5/tex-svg.js": "MathJax.startup.promise.then(() => {})",
+}
+# For each formula: whether it was typeset without an error, and the colour of each of its glyphs.
+TYPESET = """() => [...document.querySelectorAll(".formula")].map((formula) => {
+    const errors = "[data-mjx-error], .noError, .MathJax_Error, .merror, [fill=red]";
+    const glyphs = [...formula.querySelectorAll("svg use")];
+    const colours = glyphs.map((glyph) => getComputedStyle(glyph).fill);
+    return { sound: glyphs.length > 0 && !formula.querySelector(errors), colours };
+})"""
 
 
 def cells(path):
-    return json.loads(path.read_text(encoding="utf-8"))["cells"]
+    return nbformat.read(path, as_version=4).cells
 
 
-def markdown():
-    return ["".join(cell["source"]) for cell in cells(NOTEBOOK) if cell["cell_type"] == "markdown"]
+def markdown(path):
+    """The prose, and the captions and tables that cells displayed."""
+    if path.suffix == ".md":
+        return [path.read_text(encoding="utf-8")]
+    texts = [cell.source for cell in cells(path) if cell.cell_type == "markdown"]
+    return texts + [bundle["text/markdown"] for bundle in shown(path) if "text/markdown" in bundle]
 
 
-def count_figures(path):
-    outputs = [output for cell in cells(path) for output in cell.get("outputs", [])]
-    pages = ["".join(output.get("data", {}).get("text/html", "")) for output in outputs]
-    return sum("<img" in page or "vega" in page for page in pages)
+def shown(path):
+    return [output.get("data", {}) for cell in cells(path) for output in cell.get("outputs", [])]
 
 
-def test_run_all_needs_nothing_beside_the_notebook(tmp_path):
-    copy = tmp_path / NOTEBOOK.name
+@pytest.fixture(scope="module")
+def documents(tmp_path_factory):
+    """A copy of the notebook, and the notebooks and Markdown that it unpacks beside itself."""
+    copy = tmp_path_factory.mktemp("unpacked") / NOTEBOOK.name
     copy.write_bytes(NOTEBOOK.read_bytes())
-    ours = ("PYTHONPATH", "TRITON_INTERPRET")
-    environment = {name: value for name, value in os.environ.items() if name not in ours}
-    command = [os.environ.get("NOTEBOOK_PYTHON", sys.executable), "-c", RUN_ALL]
-    # With no index to reach, an attempt to install anything fails the run.
-    subprocess.run(command, cwd=tmp_path, env=environment | {"PIP_NO_INDEX": "1"}, check=True)
+    set_up = next(cell.source for cell in cells(copy) if cell.cell_type == "code")
+    folder, archive = re.search(r'_unpack\("(.*?)", """(.*)"""\)', set_up, re.DOTALL).groups()
+    zipfile.ZipFile(io.BytesIO(base64.b64decode(archive))).extractall(copy.parent / folder)
+    return [path for path in copy.parent.rglob("*") if path.suffix in (".ipynb", ".md")]
 
-    origins = "".join(cells(copy)[-1]["outputs"][0]["text"]).splitlines()
-    assert [origin.startswith(str(tmp_path.resolve())) for origin in origins] == [True, True]
-    assert count_figures(copy) >= count_figures(NOTEBOOK) > 0
 
+def test_every_link_leads_to_a_file_and_a_place_in_it(documents):
     def check(target):
-        anchor = f'<a name="{target[1:]}">'
-        assert any(anchor in text for text in markdown()) or (tmp_path / target).exists(), target
+        name, _, anchor = target.partition("#")
+        path = document.parent / name if name else document
+        assert path.exists(), f"{document.name}: {target}"
+        if anchor and path.suffix == ".py":
+            line = path.read_text().splitlines()[int(anchor.removeprefix("line="))]
+            assert line.split()[0] in ("def", "class"), f"{document.name}: {target}"
+        elif anchor:
+            assert unquote(f'<a name="{anchor}">') in unquote(texts[path.resolve()]), target
         return target
 
-    for text in markdown():
-        prose.relink(text, check)
+    texts = {document.resolve(): "\n\n".join(markdown(document)) for document in documents}
+    for document in documents:
+        prose.relink(texts[document.resolve()], check)
 
 
-def test_the_prose_has_no_site_syntax():
+def test_the_manual_comes_with_its_results(documents):
+    manual = {path.stem: path for path in documents}
+    assert any("<img" in bundle.get("text/html", "") for bundle in shown(manual["benchmarks"]))
+    assert "def selective_scan(" in "".join(markdown(manual["api"]))
+
+
+def test_the_prose_has_no_site_syntax(documents):
     site_syntax = re.compile(r'^(!!!|\?\?\?|:::|===) |\{\{|\{ ?[.#:][a-z]|markdown="|\[\^', re.M)
-    for text in markdown():
+    for text in (text for document in documents for text in markdown(document)):
         outside_code_and_maths = re.sub(f"{prose.CODE}|{prose.MATHS}", "", text, flags=re.M)
         assert not site_syntax.search(outside_code_and_maths), text
+
+
+@pytest.fixture(scope="module")
+def misread(browser, tmp_path_factory):
+    """Finds the formulas that either MathJax fails on, or that the two colour differently."""
+    install = ["npm", "install", "--no-package-lock", "--ignore-scripts", "--loglevel", "error"]
+    subprocess.run(install, cwd=HERE, check=True)
+    folder = tmp_path_factory.mktemp("maths")
+    (folder / "lib").symlink_to(HERE / "node_modules")
+
+    def typeset(formulas, script):
+        body = "".join(f'<p class="formula">\\[{html.escape(tex)}\\]</p>' for tex in formulas)
+        page_text = f'<meta charset="utf-8">{body}<script src="lib/{script}"></script>'
+        (folder / "index.html").write_text(page_text, encoding="utf-8")
+        with serve(folder) as server, browser.new_page() as page:
+            page.goto(f"http://127.0.0.1:{server.server_port}/")
+            page.evaluate(MATHJAX[script])
+            return page.evaluate(TYPESET)
+
+    def painted(result):  # the two build long brackets from different numbers of black pieces
+        return [colour for colour in sorted(result["colours"]) if colour != "rgb(0, 0, 0)"]
+
+    return lambda formulas: [
+        tex
+        for tex, two, three in zip(formulas, *(typeset(formulas, s) for s in MATHJAX), strict=True)
+        if not (two["sound"] and three["sound"] and painted(two) == painted(three))
+    ]
+
+
+def test_mathjax_2_and_3_read_every_formula_alike(documents, misread):
+    texts = [text for document in documents for text in markdown(document)]
+    found = (tex for text in texts for tex in prose.find(f"(?P<tex>{prose.MATHS})", "tex", text))
+    formulas = sorted({tex.strip("$") for tex in found})
+    assert len(formulas) > 100
+    assert misread(formulas) == []
+
+
+def test_a_misread_formula_is_noticed(misread):
+    bad = [r"{\color{#d98e00} a b}", r"{\color{#009e73} \frac{a}{b}}", r"\unknown x", "x^"]
+    assert misread([*bad, r"{\color{#d98e00}{a b}}"]) == bad
