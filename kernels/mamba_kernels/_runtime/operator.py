@@ -105,12 +105,14 @@ class Operator(Generic[P]):
         def arguments(tensors: Tensors) -> tuple:
             return self.schema.nest(self.schema.join(tensors, options))
 
-        self._checked(arguments(tensors))
+        standard = self.schema.tensors(self.schema.flatten(self._checked(arguments(tensors))))
         playback: Any = record_pass(
             lambda each: self.record(each, *arguments(each.inputs)), tensors
         )
         if playback is None:
             run = self.run or self._laid_out
+            if all(x is y for x, y in zip(standard, tensors, strict=True)):
+                return lambda tensors: _without_autocast(run, *arguments(tensors))
             return lambda tensors: _without_autocast(run, *self._checked(arguments(tensors)))
         if (written := self._written) is None:
             return playback
