@@ -6,8 +6,12 @@ from html import escape
 from typing import Any
 
 import markdown
+import pygments
 import vl_convert
 from nbformat import NotebookNode
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import PythonLexer
+from pygments.token import Token
 
 from . import prose
 from .execution import plain_traceback
@@ -17,6 +21,8 @@ MIME = "application/vnd.annotated-mamba+json"
 # The grey of figures/style.py, which suits both a light page and a dark one. The site knows which
 # it is on, and can do better.
 INK = "#737a84"
+DIFF = r'^@@ [\s\S]*?(?=""")'
+DIFF_LINES = {"-": Token.Generic.Deleted, "+": Token.Generic.Inserted, "@": Token.Comment}
 
 
 def description(output: NotebookNode) -> dict[str, Any]:
@@ -39,11 +45,26 @@ def plain(output: NotebookNode) -> str:
     return _text(output.data.get("text/plain", ""))
 
 
+def code(source: str) -> str:
+    """A cell's code. A string that holds a diff, from a line "@@ ..." on, is coloured as one."""
+    diffs = [range(*found.span()) for found in re.finditer(DIFF, source, re.MULTILINE)]
+    if not diffs:
+        return prose.fenced(source, "python")
+    tokens = []
+    for start, kind, text in PythonLexer().get_tokens_unprocessed(source + "\n"):
+        if any(start in diff for diff in diffs):
+            kind = DIFF_LINES.get(source[source.rfind("\n", 0, start) + 1], Token.Text)
+        tokens.append((kind, text))
+    return str(pygments.format(tokens, HtmlFormatter(wrapcode=True)))
+
+
 def listing(source: dict[str, Any], url: str) -> str:
     """Package code, under a link to where it lives."""
     origin = f"[`{source['path'].removeprefix('kernels/')}`]({url})"
-    code = prose.fenced(source["code"], "python")
-    return f'<div class="listing" markdown="1" data-search-exclude>\n\n{origin}\n\n{code}\n\n</div>'
+    block = prose.fenced(source["code"], "python")
+    return (
+        f'<div class="listing" markdown="1" data-search-exclude>\n\n{origin}\n\n{block}\n\n</div>'
+    )
 
 
 def figure(described: dict[str, Any], label: str) -> str:

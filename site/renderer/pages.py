@@ -56,7 +56,7 @@ class PageWriter:
         return _wrap("div", f"box {boxes[0]}", text) if boxes else text
 
     def _code(self, cell: NotebookNode) -> str:
-        parts = [] if "hide-input" in tags(cell) else [prose.fenced(cell.source, "python")]
+        parts = [] if "hide-input" in tags(cell) else [outputs.code(cell.source)]
         if lacks_triton(cell):
             parts.append(_wrap("div", "skipped", NO_TRITON))
         elif "needs-gpu" in tags(cell):

@@ -91,10 +91,11 @@ def look_through(lab):
 
 def break_and_mend_the_first_kernel(lab):
     index, cell = find(lab, r"@triton\.jit")
-    wrong = cell["source"].replace("tl.cumsum(b", "tl.cumsum(2 * b")
-    assert wrong != cell["source"]
-    lab.type(index, wrong)
-    assert errors(lab.run(index))
+    unmasked = re.sub(r", mask=[^)]*", "", cell["source"])
+    assert unmasked != cell["source"]
+    lab.type(index, unmasked)
+    failed = lab.run(index)
+    assert errors(failed) and "✓" not in text(failed)
     lab.type(index, cell["source"])
     assert text(lab.run(index)).startswith("✓")
 
@@ -120,10 +121,10 @@ def follow_links(lab):
 
     index, _ = find(lab, r"benchmarks\.ipynb", "markdown")
     lab.select(index).locator("a[href*='benchmarks.ipynb']").first.click()
-    manual = lab.page.locator(
-        ".jp-NotebookPanel", has=lab.page.locator("h1", has_text="Benchmarks")
-    )
-    assert_drawn(manual)
+    opened = "jupyterapp.shell.currentWidget.context"
+    lab.page.wait_for_function(f"{opened}.path.endsWith('benchmarks.ipynb') && {opened}.isReady")
+    chart = next(i for i, cell in code(lab).items() if "[Figure: " in text(cell["outputs"]))
+    assert_drawn(lab.select(chart))
     lab.page.locator(".lm-DockPanel-tabBar .lm-TabBar-tab", has_text=NOTEBOOK.name).click()
 
 

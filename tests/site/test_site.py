@@ -1,5 +1,6 @@
 """The renderer and the strict build, on a small project. tests/built checks the real site."""
 
+import html
 import json
 import os
 import re
@@ -12,7 +13,7 @@ import pytest
 
 pytest.importorskip("mkdocs", reason="needs the site's tools")
 
-from renderer import Address, assets, execution, prose, render  # noqa: E402
+from renderer import Address, assets, execution, outputs, prose, render  # noqa: E402
 
 ROOT = Path(__file__).parents[2]
 PUBLISHED = Address("https://github.com/owner/name", "https://example.org/name/")
@@ -154,6 +155,16 @@ def test_the_notebook_has_no_site_syntax(site):
     assert '<a name="The-details">' in text
     assert "<summary><b>Answer</b></summary>\n\nBecause." in text
     assert not re.search(r'markdown="1"|\{ \.|Replaced|colab\.research', text)
+
+
+def test_a_diff_in_a_string_is_coloured_and_copies_as_it_was():
+    source = 'x = edit("""\n@@ kernel\n-a < "b"\n same\n+c\n""")\n-x'
+    block = outputs.code(source)
+    assert re.findall('class="(g[di])">(.*?)<', html.unescape(block.replace("&lt;", "?"))) == [
+        ("gd", '-a ? "b"'),
+        ("gi", "+c"),
+    ]
+    assert html.unescape(re.sub("<.*?>", "", block)).strip() == source
 
 
 def test_a_colour_takes_its_subject_in_braces():
