@@ -17,28 +17,35 @@ def _table(rows: pd.DataFrame, headings: dict[str, str]) -> str:
     return markdown(rows[list(headings)].rename(columns=headings))
 
 
-def _leads(source: Tables) -> dict[str, float]:
+def _leads(source: Tables) -> list[tuple[str, str, float]]:
+    """What was measured, on which card, and our lead."""
     shapes = source.against_peer()
-    others = shapes[shapes["group"] != SIX]
     ours_us, peer_us = (source.overheads("host time", x)["value"].iloc[0] for x in (OURS, PEER))
-    return {
-        "Forward, geometric mean of the six": geometric_mean(source.six(FORWARD)["speedup"]),
-        "The same, with backward": geometric_mean(source.six(BOTH)["speedup"]),
-        "The worst of the other shapes, either way": others["speedup"].min(),
-        "A training step of our 130M model": source.model_ratio("tokens_per_s"),
-        "The same, as a CUDA graph": source.model_ratio("tokens_per_s", GRAPH),
-        "The Python of a small call": peer_us / ours_us,
+    leads = {
+        "shapes": {
+            "Forward, geometric mean of the six": geometric_mean(source.six(FORWARD)["speedup"]),
+            "The same, with backward": geometric_mean(source.six(BOTH)["speedup"]),
+            "The worst of the other shapes": shapes[shapes["group"] != SIX]["speedup"].min(),
+        },
+        "model": {
+            "A training step of our 130M model": source.model_ratio("tokens_per_s"),
+            "The same, as a CUDA graph": source.model_ratio("tokens_per_s", GRAPH),
+        },
+        "overheads": {"The Python of a small call": peer_us / ours_us},
     }
+    return [
+        (work, source.read(suite)["hardware"].iloc[0].removeprefix("NVIDIA "), lead)
+        for suite, works in leads.items()
+        for work, lead in works.items()
+    ]
 
 
 def overview() -> str:
-    """The main results, on each card."""
-    cards = {
-        source.read("shapes")["hardware"].iloc[0].removeprefix("NVIDIA "): _leads(source)
-        for source in (tables(), results.h100())
-    }
-    rows = pd.DataFrame(cards).map("{:.2f}×".format)
-    return markdown(rows.rename_axis(f"Speed on our scan, over that on {PEER}'s").reset_index())
+    """The main results, with a column for each card."""
+    work = f"Speed on our scan, over that on {PEER}'s"
+    rows = pd.DataFrame(_leads(tables()) + _leads(results.h100()), columns=[work, "card", "lead"])
+    leads = rows.pivot_table("lead", work, "card", aggfunc="first", sort=False)
+    return markdown(leads.map("{:.2f}×".format, na_action="ignore").reset_index())
 
 
 def six_shapes(which: str) -> str:
@@ -77,12 +84,6 @@ def awkward_scans() -> str:
     return _table(shares, headings)
 
 
-def paper_speedups() -> str:
-    times = results.load("paper").pivot(index="length", columns="implementation", values="ms")
-    ratios = times.drop(columns=OURS).div(times[OURS], axis=0)
-    return markdown(ratios.rename(columns=style.name).rename_axis("L").reset_index())
-
-
 def cpu() -> str:
     headings = {"implementation": "Implementation", "ms": f"{BOTH.capitalize()} (ms)"}
     names = style.NAMES | {OURS: style.name("chunked") + " (what you get)"}
@@ -94,8 +95,8 @@ def first_calls() -> str:
 
 
 def new_kernels() -> str:
-    rows = tables().overheads("new kernels").dropna(subset="value")
-    return ", ".join(f"{row.length} ({row.value:.0f})" for row in rows.itertuples())
+    later = tables().overheads("new kernels")["value"].dropna().iloc[1:]
+    return f"Of {len(later)} further lengths in one process, {(later > 0).sum()} compiled more."
 
 
 def block_memory() -> str:
