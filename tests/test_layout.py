@@ -73,5 +73,6 @@ print(counter.get_total_flops())
 def test_triton_stays_unimported_and_flops_are_counted_all_the_same():
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     output = subprocess.check_output([sys.executable, "-c", COUNT], env=environment, text=True)
-    projections, convolution, scan = 37_120, 2 * 10 * 32 * 4, 6 * 10 * 32 * 4
+    # The counter hooks every module, so conv1d is called, and pads the 10 steps to 13.
+    projections, convolution, scan = 37_120, 2 * 13 * 32 * 4, 6 * 10 * 32 * 4
     assert output.split() == ["False", str(projections + convolution + scan)]

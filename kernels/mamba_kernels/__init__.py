@@ -5,12 +5,14 @@ from types import ModuleType
 
 from mamba_kernels.convolution.api import causal_conv1d_fn, causal_conv1d_update
 from mamba_kernels.discretization import discretize
+from mamba_kernels.nn.block import Mamba
 from mamba_kernels.norm.api import layer_norm_fn, rms_norm_fn
 from mamba_kernels.scans.api import scan
 from mamba_kernels.selective.api import selective_scan, selective_scan_fn
 from mamba_kernels.step.api import selective_state_update
 
 __all__ = [
+    "Mamba",
     "causal_conv1d_fn",
     "causal_conv1d_update",
     "discretize",
@@ -24,7 +26,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Import `mamba_kernels.nn` and `mamba_kernels.hf` on first use."""
-    if name in ("nn", "hf"):
+    """Import `mamba_kernels.hf` on first use."""
+    if name == "hf":
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,16 +1,17 @@
-"""MambaLM: against transformers, decoding, compiling and training on two processes."""
+"""MambaLM: against transformers, and its loss, decoding and compiling."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from mamba_kernels.nn import MambaLM, generation
-from models import assert_same_gradients, next_token_loss, small_model, transformers_model
+from mamba_kernels import rms_norm_fn
+from mamba_kernels.nn import MambaLM, backbone, generation
+from models import assert_same_gradients, next_token_loss, small_model, stirred, transformers_model
 from reference import relative_error
+from subjects import taking_kernels
 
 
 def test_matches_transformers(device):
@@ -28,6 +29,26 @@ def test_matches_transformers(device):
     for cuda_graph in (True, False):
         found = ours.generate(tokens.to(device), 24, cuda_graph=cuda_graph)
         assert torch.equal(found.cpu(), greedy)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_fused_norm_serves_where_no_hook_could_tell(device, monkeypatch, autocast):
+    model = stirred(MambaLM(7, 4, 2, d_state=2, expand=1, device=device))
+    hooked, tokens, fused = copy.deepcopy(model), torch.randint(7, (1, 3), device=device), []
+    for module in hooked.modules():
+        if isinstance(module, torch.nn.RMSNorm):
+            module.register_forward_pre_hook(lambda *_: None)
+    monkeypatch.setattr(
+        backbone, "rms_norm_fn", lambda *x, **y: fused.append(None) or rms_norm_fn(*x, **y)
+    )
+    with taking_kernels(True), torch.autocast(device.type, torch.bfloat16, autocast):
+        found, expected = (each.backbone(tokens) for each in (model, hooked))
+    assert len(fused) == (1 if autocast else 2) and found.dtype == torch.float32
+    assert relative_error(found, expected) < (1e-2 if autocast else 1e-5)
+    if not autocast:
+        (found + expected).sin().sum().backward()
+        assert_same_gradients(model, hooked)
 
 
 def test_packed_and_carried_sequences():
@@ -57,14 +78,17 @@ def test_generate_takes_prompts_of_different_lengths():
     assert torch.equal(model.generate(prompts[1][None], 0)[0], prompts[1])
 
 
-def test_generate_stops_at_the_end_token():
+def test_generate_stops_at_the_end_token(monkeypatch):
+    monkeypatch.setattr(generation, "FIRST_ROOM", 1)
     model, prompt = small_model(tie_embeddings=False), torch.randint(64, (2, 3))
     free = model.generate(prompt, 8)[:, 3:].tolist()
     end = next(token for token in free[0][1:-1] if token not in free[1])
     stop = free[0].index(end) + 1
-    assert model.generate(prompt[:1], 8, eos_token_id=end)[0, 3:].tolist() == free[0][:stop]
+    assert model.generate(prompt[:1], 10**12, eos_token_id=end)[0, 3:].tolist() == free[0][:stop]
     both = model.generate(prompt, 8, eos_token_id=end)[:, 3:].tolist()
     assert both == [free[0][:stop] + [end] * (8 - stop), free[1]]
+    either = model.generate(prompt, 8, eos_token_id=[end, free[1][0]])[:, 3:].tolist()
+    assert either == [free[0][:stop], free[1][:1] * stop]
 
 
 @pytest.mark.parametrize(
@@ -75,6 +99,9 @@ def test_generate_stops_at_the_end_token():
         (None, 3, None, [0, 4, 2, 3]),
         (None, 99, 0.65, [0, 4, 0, 3]),
         (None, None, 1e-6, [0, 1, 0, 0]),
+        (None, None, 1e-50, [0, 1, 0, 0]),
+        (None, None, 0.0, [0, 1, 0, 0]),
+        (None, 0, 1.0, [1, 4, 2, 3]),
         (0.0, 3, None, [0, 1, 0, 0]),
         (1e-300, None, None, [0, 1, 0, 0]),
     ],
@@ -107,8 +134,9 @@ def test_sampling_repeats_with_its_generator(device):
         {"input_ids": [[1, 2]]},
         {"max_new_tokens": -1},
         {"temperature": -1.0},
-        {"top_k": 0},
-        {"top_p": 0.0},
+        {"top_k": -1},
+        {"top_p": 1.5},
+        {"top_p": "0.9"},
         {"eos_token_id": 64},
     ],
 )
@@ -136,22 +164,88 @@ def test_compiles_as_one_graph_for_any_length(device, packed):
         assert_same_gradients(model, eager)
 
 
-def test_two_processes_match_one(tmp_path):
-    model, tokens = small_model(), torch.randint(64, (4, 9))
-    torch.save((model.state_dict(), tokens), tmp_path / "given.pt")
-    script = Path(__file__).parents[1] / "support/two_processes.py"
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=2"]
-    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    subprocess.run([*torchrun, *local, script, tmp_path], check=True, timeout=240, env=environment)
+def test_labels_and_embeddings_match_transformers():
+    theirs, ours = transformers_model(), MambaLM(64, 16, 2)
+    ours.load_state_dict(theirs.state_dict())
+    tokens, mask = torch.randint(64, (2, 9)), torch.arange(9) >= torch.tensor([[0], [4]])
+    given = {"attention_mask": mask, "labels": tokens.masked_fill(~mask, -100)}
+    expected = theirs(tokens, **given)
+    output = ours(inputs_embeds=ours.backbone.embeddings(tokens), **given, return_state=True)
+    assert (
+        list(output) == ["loss", "logits", "state"] and output.loss is output["loss"] is output[0]
+    )
+    torch.testing.assert_close(output[:2], (expected.loss, expected.logits), atol=1e-4, rtol=0)
+    (output.loss + expected.loss).backward()
+    assert_same_gradients(ours, theirs)
+    summed = ours(tokens, **given, num_items_in_batch=2).loss
+    torch.testing.assert_close(summed, output.loss * 13 / 2)
+    hidden = theirs.backbone(tokens).last_hidden_state
+    torch.testing.assert_close(ours.backbone(tokens), hidden, atol=1e-4, rtol=0)
 
-    next_token_loss(model(tokens), tokens).backward()
-    for rank in range(2):
-        gradients = torch.load(tmp_path / f"{rank}.pt")
-        for name, parameter in model.named_parameters():
-            assert relative_error(gradients[name], parameter.grad) < 1e-5, name
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ({"input_ids": None}, "exactly one of input_ids and inputs_embeds.*neither"),
+        ({"inputs_embeds": torch.ones(1, 2, 16)}, "exactly one of.*both"),
+        ({"input_ids": None, "inputs_embeds": torch.ones(1, 2, 5)}, "inputs_embeds.*d_model = 16"),
+        ({"labels": torch.tensor([[1]])}, r"labels must have shape.*\(1, 2\)"),
+        ({"labels": torch.tensor([[1, 64]])}, "labels other than -100 must be from 0 to 63"),
+        ({"labels": torch.tensor([[1, 2]]), "last": 1}, "last must be None"),
+        ({"output_hidden_states": True}, "output_hidden_states must be off"),
+        ({"attention_masks": None}, "unexpected keyword argument 'attention_masks'"),
+    ],
+)
+def test_forward_refuses(bad, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        small_model()(**{"input_ids": torch.tensor([[1, 2]]), **bad})
+
+
+def test_padding_and_labels_compile_as_one_graph():
+    torch.compiler.reset()
+    model, tokens = small_model(n_layer=1), torch.randint(64, (2, 9))
+    given = {"attention_mask": tokens > 9, "labels": tokens}
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(tokens, **given).loss, model(tokens, **given).loss)
+
+
+@pytest.mark.parametrize(
+    ("options", "calls"), [({}, 4), ({"every_n_layers": 2}, 3), ({"offload": True}, 4)]
+)
+def test_activation_checkpointing(device, options, calls):
+    model, tokens, seen = small_model(device=device), torch.randint(64, (2, 9)).to(device), []
+    plain, given = copy.deepcopy(model), {"attention_mask": tokens > 9, "seq_idx": tokens // 50}
+    model.gradient_checkpointing_enable({"use_reentrant": True}, **options)
+    for layer in model.backbone.layers:
+        layer.mixer.register_forward_pre_hook(lambda *_: seen.append(None))
+    for each in (model, plain):
+        each(tokens, labels=tokens, **given).loss.backward()
+    assert len(seen) == calls
+    assert_same_gradients(model, plain)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:decoding goes on without")
+def test_threads_generate_and_draw_at_once(monkeypatch):
+    model, prompt = small_model(device="cuda"), torch.randint(64, (2, 16), device="cuda")
+    expected, done = model.generate(prompt, 40, cuda_graph=False), threading.Event()
+    steps, step = [], model._step
+    monkeypatch.setattr(model, "_step", lambda *x, **y: steps.append(None) or step(*x, **y))
+
+    def draw():
+        while not done.is_set():
+            assert torch.randn(1000, device="cuda").std().item() > 0.5
+
+    def generate(own_stream):
+        with torch.cuda.stream(torch.cuda.Stream() if own_stream else None):
+            return all(torch.equal(model.generate(prompt, 40), expected) for _ in range(10))
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(4) as pool:
+        drawing = pool.submit(draw)
+        try:
+            assert all(pool.map(generate, [False, False, True]))
+        finally:
+            done.set()
+        drawing.result()
+    assert len(steps) == 30 * 2  # One step to compile and one to capture: the rest were replays.

@@ -21,7 +21,7 @@ def small_model(n_layer=2, **options):
 def transformers_model(family="Mamba", **options):
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 64, "hidden_size": 16, "num_hidden_layers": 2}
-    config = getattr(transformers, f"{family}Config")(**sizes, eos_token_id=None, **options)
+    config = getattr(transformers, f"{family}Config")(**sizes | options, eos_token_id=None)
     model = getattr(transformers, f"{family}ForCausalLM")(config)
     model.generation_config.pad_token_id = None  # Otherwise token 0 in a prompt is masked.
     return stirred(model).eval()

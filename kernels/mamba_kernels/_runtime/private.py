@@ -6,6 +6,7 @@ a slower route to the same results.
 
 import functools
 import pkgutil
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -84,8 +85,37 @@ traceable_loop = _find("torch._higher_order_ops.scan:scan_op")
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 
+_GLOBAL_HOOKS = [_find(f"torch.nn.modules.module:_global{x}", True) for x in _HOOKS]
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
-    return "forward" in module.__dict__ or any([getattr(module, x, True) for x in _HOOKS])
+    """Its own or every module's, or a `forward` that was put in place of its class's."""
+    hooks = _GLOBAL_HOOKS + [getattr(module, x, True) for x in _HOOKS]
+    return "forward" in module.__dict__ or any([bool(x) for x in hooks])
+
+
+class Module(torch.nn.Module):
+    """Public names for two things that a subclass can change only by private ones."""
+
+    known_as: str | None = None  # What tools that ask PyTorch for the module's name are told.
+
+    def around_conversion(self, convert: Callable[[], object]) -> None:
+        """`convert` does the work of `to`, `to_empty`, `half` and their like."""
+        convert()
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        self.around_conversion(functools.partial(super()._apply, *arguments, **options))
+        return self
+
+    def _get_name(self) -> str:
+        return self.known_as or type(self).__name__
+
+    def __repr__(self) -> str:
+        return super().__repr__().replace(self._get_name(), type(self).__name__, 1)
+
+
+# Lets compilers, FSDP and DDP find the tensors in a container of ours.
+register_container = _find("torch.utils._pytree:register_pytree_node", lambda *_, **__: None)
 
 
 def compile_kernel(kernel: Any, grid: tuple, arguments: tuple, options: dict[str, Any]) -> Any:

@@ -1,25 +1,25 @@
 """The Mamba block: project up, convolve, select, scan, gate, project down."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mamba_kernels._runtime import private
 from mamba_kernels._runtime.checks import check_choice, check_shape, check_tensor
-from mamba_kernels._runtime.private import in_forward_mode, in_transform
-from mamba_kernels.convolution.api import convolve
-from mamba_kernels.convolution.definition import Convolution, last_inputs
-from mamba_kernels.nn.checks import check_count, count_sequences
-from mamba_kernels.nn.projections import apply, as_matrix, is_bare, project
-from mamba_kernels.nn.recompute import Recomputed
-from mamba_kernels.selective.api import selective_scan
+from mamba_kernels.nn import mixing, recompute
+from mamba_kernels.nn.checks import check_count, check_number, check_overwritable
+from mamba_kernels.nn.initialisation import initialise, on_reset, start_delta, start_rates
+from mamba_kernels.nn.projections import is_autocasting, is_bare, project_down, project_up, widen
+from mamba_kernels.nn.sequences import Sequences, arrange, reorder
 from mamba_kernels.step.api import selective_state_update
 
 State = tuple[Tensor, Tensor]  # (sequences, d_inner, d_conv) and (sequences, d_inner, d_state)
 
 
-class Mamba(nn.Module):
+class Mamba(private.Module):
     """The Mamba block, with the arguments, parameter names and initialisation of mamba-ssm's.
 
     Args:
@@ -36,12 +36,15 @@ class Mamba(nn.Module):
         conv_bias: Whether the convolution has a bias.
         bias: Whether the input and output projections have one.
         use_fast_path: Whether backward recomputes the convolution, delta and the scan's output,
-            which halves what is kept for it. Turned off by adapters or hooks on `x_proj`,
-            `dt_proj` or `out_proj`, which are then called as modules.
+            which halves what is kept for it. Turned off by adapters or hooks on any layer
+            after `in_proj`, which is then called as a module.
         layer_idx: This block's key in mamba-ssm's `inference_params`.
         device: Where the parameters are made.
         dtype: Their dtype, except that `A_log` and `D` have at least single precision.
     """
+
+    # Training code written for mamba-ssm looks for these marks on the parameters.
+    MARKS = {"A_log": "_no_weight_decay", "D": "_no_weight_decay", "dt_proj.bias": "_no_reinit"}
 
     def __init__(
         self,
@@ -59,18 +62,16 @@ class Mamba(nn.Module):
         bias: bool = False,
         use_fast_path: bool = True,
         layer_idx: int | None = None,
-        device: torch.device | str | None = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_count("d_model", d_model)
-        rank: Any = math.ceil(d_model / 16) if dt_rank == "auto" else dt_rank
-        dim = int(expand * d_model)
-        sizes = {"d_state": d_state, "d_conv": d_conv, "dt_rank": rank, "expand * d_model": dim}
-        for name, size in sizes.items():
-            check_count(name, size)
+        d_model, expand = check_count("d_model", d_model), _as_written("expand", expand)
+        d_state, d_conv = check_count("d_state", d_state), check_count("d_conv", d_conv)
+        rank = check_count("dt_rank", math.ceil(d_model / 16) if dt_rank == "auto" else dt_rank)
+        dim = check_count("expand * d_model", int(expand * d_model))
         check_choice("dt_init", dt_init, ("random", "constant"))
-        if not 0 < dt_min <= dt_max:
+        if not 0 < check_number("dt_min", dt_min) <= check_number("dt_max", dt_max):
             raise ValueError(f"dt_min must be above 0 and at most dt_max = {dt_max}, got {dt_min}")
         self.d_model, self.d_state, self.d_conv, self.expand = d_model, d_state, d_conv, expand
         self.d_inner, self.dt_rank = dim, rank
@@ -84,15 +85,24 @@ class Mamba(nn.Module):
         )
         self.x_proj = nn.Linear(dim, rank + 2 * d_state, bias=False, **made)
         self.dt_proj = nn.Linear(rank, dim, **made)
-        _initialise_delta(self.dt_proj, dt_init, dt_scale, dt_min, dt_max, dt_init_floor)
+        initialise(self.dt_proj, start_delta, dt_init, dt_scale, dt_min, dt_max, dt_init_floor)
         precise = torch.promote_types(self.dt_proj.weight.dtype, torch.float32)
-        rates = torch.arange(1, d_state + 1, device=device, dtype=precise)
-        self.A_log = nn.Parameter(rates.log().repeat(dim, 1))
-        self.D = nn.Parameter(rates.new_ones(dim))
+        self.A_log = nn.Parameter(torch.empty(dim, d_state, device=device, dtype=precise))
+        self.D = nn.Parameter(torch.empty(dim, device=device, dtype=precise))
+        start_rates(self.A_log, self.D)
+        self._add_directions(made)
         self.out_proj = nn.Linear(dim, d_model, bias=bias, **made)
-        # Training code written for mamba-ssm looks for these marks.
-        vars(self.dt_proj.bias)["_no_reinit"] = True
-        vars(self.A_log)["_no_weight_decay"] = vars(self.D)["_no_weight_decay"] = True
+        self._keep_marks()
+
+    def _add_directions(self, made: dict[str, Any]) -> None:
+        """Where a block that also reads backwards makes its other layers."""
+
+    def reset_parameters(self) -> None:
+        """Initialise every parameter again, as after `to_empty`."""
+        for layer in self.children():
+            if hasattr(layer, "reset_parameters"):
+                layer.reset_parameters()  # type: ignore[operator]
+        start_rates(self.A_log, self.D)
 
     def forward(
         self,
@@ -102,64 +112,78 @@ class Mamba(nn.Module):
         state: State | None = None,
         cu_seqlens: Tensor | None = None,
         return_state: bool = False,
+        attention_mask: Tensor | None = None,
+        seq_idx: Tensor | None = None,
     ) -> Any:
         """Run whole sequences, or continue them from a state.
 
         Args:
             hidden_states: (batch, L, d_model).
-            inference_params: mamba-ssm's cache, which is updated in place. Not with the others.
+            inference_params: mamba-ssm's cache, which is updated in place. Not with `state`,
+                `cu_seqlens` or `return_state`.
             state: `(conv_state, ssm_state)` from an earlier call. Differentiable, and unchanged.
             cu_seqlens: Offsets [0, ..., L] of sequences packed into a batch of 1. The convolution
                 and the scan both start afresh at each, and states have a row for each sequence.
             return_state: Whether to return the state after the last step too.
+            attention_mask: (batch, L), 1 for tokens and 0 for padding, which may lie anywhere.
+                Padding gives zero, and all else is as if it were not there. With a state or a
+                cache, the mask may cover the earlier tokens too.
+            seq_idx: (batch, L) integers. A new sequence starts wherever they change, and negative
+                ones are padding. States keep a row for each of the batch: it goes into the row's
+                first sequence, and comes from its last.
 
         Returns:
             The output, (batch, L, d_model), or `(output, state)`.
         """
-        self._check(hidden_states, state, cu_seqlens)
+        self._check_input(hidden_states)
+        batch, L, _ = hidden_states.shape
+        sequences = arrange(
+            *((batch, L), hidden_states.device, cu_seqlens, attention_mask, seq_idx),
+            continues=state is not None or inference_params is not None,
+        )
         if inference_params is not None:
             if state is not None or cu_seqlens is not None or return_state:
                 raise ValueError(
                     "inference_params must come without state, cu_seqlens and return_state"
                 )
-            return self._run_cached(hidden_states, inference_params)
-
-        conv_state, ssm_state = (None, None) if state is None else state
-        x, z = self._project_up(hidden_states)
-        offsets = None
-        if cu_seqlens is not None:  # A copy: torch.compile refuses a Function one tensor twice.
-            offsets = cu_seqlens.clone().to(x.device, non_blocking=True)
-        convolution = self._convolution(x, conv_state, offsets)
-        run = self._recomputed if self._recomputes() else self._plain
-        out, ssm_state = run(convolution, z, ssm_state, cu_seqlens)
-        return (out, (last_inputs(convolution), ssm_state)) if return_state else out
+            return self._run_cached(hidden_states, inference_params, sequences)
+        if state is not None:
+            self._check_state(state, sequences.count_states(batch), hidden_states.device)
+        out, state = self._run(hidden_states, state, sequences, return_state)
+        return (out, state) if return_state else out
 
     def step(
-        self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor
+        self,
+        hidden_states: Tensor,
+        conv_state: Tensor,
+        ssm_state: Tensor,
+        *,
+        attention_mask: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Take one step, (batch, 1, d_model), overwriting both states. Fastest under `no_grad`.
+
+        A row that `attention_mask` pads gives zero, and keeps its states.
 
         Returns:
             The output and the two states.
         """
-        self._check(hidden_states, (conv_state, ssm_state), None)
-        check_shape(
-            "hidden_states",
-            hidden_states,
-            (hidden_states.shape[0], 1, self.d_model),
-            "(batch, 1, d_model)",
-        )
+        self._check_input(hidden_states)
+        batch, device, state = hidden_states.shape[0], hidden_states.device, (conv_state, ssm_state)
+        shape = batch, 1, self.d_model
+        check_shape("hidden_states", hidden_states, shape, "(batch, 1, d_model)")
+        self._check_state(state, batch, device, overwritten=True)
+        if attention_mask is not None:
+            sequences = arrange((batch, 1), device, None, attention_mask, continues=True)
+            if sequences.padding is not None:
+                return self._overwrite(hidden_states, state, sequences, True), *state
+
         x, z = self.in_proj(hidden_states).transpose(1, 2).chunk(2, dim=1)
-        window = torch.cat([conv_state, x], dim=2)
-        # Backward must not read the state that is about to be overwritten.
-        history = window[..., :-1] if torch.is_grad_enabled() else conv_state
-        u = convolve(self._convolution(x, history))
+        u = mixing.convolve_step(self.conv1d, x, conv_state)
         delta, B, C, delta_bias = self._select(u)
         u, delta, B, C, z = (tensor.squeeze(2) for tensor in (u, delta, B, C, z))
         out = selective_state_update(
             ssm_state, u, delta, self._A(), B, C, self.D, z, delta_bias, dt_softplus=True
         )
-        conv_state.copy_(window[..., 1:])
         return self.out_proj(out.unsqueeze(1)), conv_state, ssm_state
 
     def allocate_inference_cache(
@@ -169,140 +193,159 @@ class Mamba(nn.Module):
 
         The scan's state has at least single precision, whatever `dtype` is.
         """
-        weight = self.conv1d.weight
-        conv_state = weight.new_zeros(batch_size, self.d_inner, self.d_conv, dtype=dtype)
-        return conv_state, _widen(weight.new_zeros(batch_size, self.d_inner, self.d_state))
+        weight = next(self.conv1d.parameters(), self.A_log)
+        rows, device = (check_count("batch_size", batch_size, least=0), self.d_inner), weight.device
+        precise = torch.promote_types(weight.dtype, torch.float32)
+        conv_state = torch.zeros(*rows, self.d_conv, device=device, dtype=dtype or weight.dtype)
+        return conv_state, torch.zeros(*rows, self.d_state, device=device, dtype=precise)
 
-    def _plain(
-        self, convolution: Convolution, z: Tensor, h0: Tensor | None, cu_seqlens: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """The block after its input projection, under ordinary autograd."""
-        u = convolve(convolution)  # (batch, dim, L), mixed over d_conv steps and through a SiLU
-        delta, B, C, delta_bias = self._select(u)
-        out, h = selective_scan(
-            *(u, delta, self._A(), B, C, _widen(self.D), z, delta_bias),
-            delta_softplus=True,
-            return_last_state=True,
-            initial_state=h0,
-            cu_seqlens=cu_seqlens,
-        )
-        tokens = as_matrix(out).t()  # (batch x L, dim), without a copy
-        return self.out_proj(tokens).reshape(z.shape[0], z.shape[2], self.d_model), h
+    def _run(
+        self, hidden_states: Tensor, state: State | None, sequences: Sequences, return_state: bool
+    ) -> tuple[Tensor, Any]:
+        """The output, and the state if it is wanted."""
+        history, h = (None, None) if state is None else state
+        if history is not None and is_autocasting(hidden_states):
+            history = widen(history)  # Autocast refuses to join one half precision to the other.
+        hidden_states, padding = sequences.blank(hidden_states), sequences.padding
+        if self._recomputes() and not (return_state and padding is not None):
+            x, out, h = self._recomputed(hidden_states, history, h, sequences)
+        else:
+            x, z = project_up(self.in_proj, hidden_states)
+            u = mixing.convolve_with(self.conv1d, self.d_conv, x, history, sequences)
+            y, h = mixing.scan_with(self._select(u), self._A(), self.D, u, z, h, sequences)
+            out = project_down(self.out_proj, y)
+        if not return_state:
+            return sequences.blank(out), None
+        return sequences.blank(out), (mixing.recent_inputs(self.d_conv, x, history, sequences), h)
 
-    def _select(self, u: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Selection: the input chooses its own delta, B and C. Also returns delta's bias."""
-        sizes = [self.dt_rank, self.d_state, self.d_state]
-        narrow_delta, B, C = apply(self.x_proj, u).split(sizes, dim=1)
-        if not is_bare(self.dt_proj):
-            return apply(self.dt_proj, narrow_delta), B, C, None
-        # The scan adds the bias, in single precision.
-        return project(self.dt_proj.weight, narrow_delta), B, C, _widen(self.dt_proj.bias)
-
-    def _recomputed(
-        self, convolution: Convolution, z: Tensor, h0: Tensor | None, cu_seqlens: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        weights = self.x_proj.weight, self.dt_proj.weight, self.out_proj.weight
-        parameters = self._A(), _widen(self.D), _widen(self.dt_proj.bias)
-        out, h = Recomputed.apply(*convolution, z, *weights, *parameters, h0, cu_seqlens)
-        if self.out_proj.bias is not None:
-            out = out + self.out_proj.bias.to(out.dtype)
-        return out.unflatten(0, (z.shape[0], z.shape[2])), h
-
-    def _recomputes(self) -> bool:
-        bare = is_bare(self.x_proj) and is_bare(self.dt_proj) and is_bare(self.out_proj)
-        # Transforms, forward mode and tracers need ordinary operators.
-        traced = torch.compiler.is_exporting() or torch.jit.is_tracing()
-        traced = traced or in_transform() or in_forward_mode()
-        return self.use_fast_path and torch.is_grad_enabled() and bare and not traced
-
-    def _project_up(self, hidden_states: Tensor) -> tuple[Tensor, ...]:
-        """x and z, each (batch, dim, L)."""
-        if not is_bare(self.in_proj):
-            return self.in_proj(hidden_states).transpose(1, 2).chunk(2, dim=1)
-        device = hidden_states.device.type
-        if _autocasting(hidden_states):  # Cast once, so that both matmuls keep the same copy.
-            hidden_states = hidden_states.to(torch.get_autocast_dtype(device))
-        # Two matmuls, so that backward need not concatenate the gradients of x and z.
-        inputs, bias = hidden_states.contiguous().transpose(1, 2), self.in_proj.bias
-        x_weight, z_weight = self.in_proj.weight.chunk(2)
-        x_bias, z_bias = (None, None) if bias is None else bias.chunk(2)
-        return project(x_weight, inputs, x_bias), project(z_weight, inputs, z_bias)
-
-    def _convolution(
-        self, x: Tensor, history: Tensor | None, offsets: Tensor | None = None
-    ) -> Convolution:
-        if type(self.conv1d).forward is not nn.Conv1d.forward:
-            raise TypeError(
-                "conv1d must be a plain Conv1d, since only its weight and bias are read, "
-                f"got {type(self.conv1d).__name__}"
-            )
-        return Convolution(x, self.conv1d.weight.squeeze(1), self.conv1d.bias, history, offsets)
+    def _select(self, u: Tensor) -> mixing.Selection:
+        return mixing.select(self.x_proj, self.dt_proj, self.d_state, u)
 
     def _A(self) -> Tensor:
-        return -torch.exp(_widen(self.A_log))
+        return mixing.decay_rates(self.A_log)
 
-    def _run_cached(self, hidden_states: Tensor, inference_params: Any) -> Tensor:
+    def _recomputes(self) -> bool:
+        return (
+            self.use_fast_path
+            and recompute.is_possible()
+            and self._branch().is_bare()
+            and is_bare(self.out_proj)
+        )
+
+    def _branch(self) -> recompute.Branch:
+        return recompute.Branch(self.conv1d, self.x_proj, self.dt_proj, self.A_log, self.D)
+
+    def _recomputed(
+        self, hidden_states: Tensor, history: Tensor | None, h0: Tensor | None, sequences: Sequences
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """x, the output and the last h. Padding runs after its sequence, so it spoils only h."""
+        padding = sequences.padding
+        if padding is None:
+            x, z = project_up(self.in_proj, hidden_states)
+        elif is_bare(self.in_proj):  # The input is a quarter of the size of x and z.
+            x, z = project_up(self.in_proj, reorder(hidden_states, padding.sources))
+        else:
+            x, z = project_up(self.in_proj, hidden_states)
+            x, z = (
+                reorder(x.transpose(1, 2), padding.sources).transpose(1, 2),
+                reorder(z.transpose(1, 2), padding.sources).transpose(1, 2),
+            )
+        out, h = recompute.run(self._branch(), self.out_proj, x, z, history, h0, sequences)
+        return x, out if padding is None else reorder(out, padding.places), h
+
+    def _run_cached(self, hidden_states: Tensor, params: Any, sequences: Sequences) -> Tensor:
         if self.layer_idx is None:
             raise ValueError("layer_idx must be set to use inference_params, got None")
-        cache, started = inference_params.key_value_memory_dict, inference_params.seqlen_offset > 0
+        cache, started = params.key_value_memory_dict, params.seqlen_offset > 0
+        batch, L, _ = hidden_states.shape
         if self.layer_idx not in cache:
-            cache[self.layer_idx] = self.allocate_inference_cache(hidden_states.shape[0])
+            cache[self.layer_idx] = self.allocate_inference_cache(batch)
         state = tuple(cache[self.layer_idx])
-        self._check(hidden_states, state, None)
-        if started and hidden_states.shape[1] == 1:
+        if started and L == 1 and sequences.padding is None:
             return self.step(hidden_states, *state)[0]
+        self._check_state(state, batch, hidden_states.device, overwritten=True)
+        return self._overwrite(hidden_states, state, sequences, started)
+
+    def _overwrite(
+        self, hidden_states: Tensor, state: State, sequences: Sequences, started: bool
+    ) -> Tensor:
         before = (state[0].clone(), state[1].clone()) if started else None
-        out, after = self.forward(hidden_states, state=before, return_state=True)
+        out, after = self._run(hidden_states, before, sequences, return_state=True)
         for kept, new in zip(state, after, strict=True):
             kept.copy_(new)
         return out
 
-    def _check(self, hidden_states: Tensor, state: object, cu_seqlens: Tensor | None) -> None:
-        weight = self.conv1d.weight
-        check_tensor("hidden_states", hidden_states, weight.device)
+    def _check_input(self, hidden_states: Tensor) -> None:
+        # A wrapper may move or cast the layer's weight, or its input, when it is called.
+        weight = self.in_proj.weight if is_bare(self.in_proj) else None
+        check_tensor("hidden_states", hidden_states, None if weight is None else weight.device)
         if hidden_states.ndim != 3 or hidden_states.shape[2] != self.d_model:
             raise ValueError(
                 f"hidden_states must have shape (batch, L, d_model) with d_model = {self.d_model}, "
                 f"got {tuple(hidden_states.shape)}"
             )
-        if hidden_states.dtype != weight.dtype and not _autocasting(hidden_states):
-            raise TypeError(
-                f"hidden_states must have the block's dtype {weight.dtype} outside autocast, "
-                f"got {hidden_states.dtype}"
-            )
-        sequences = count_sequences("hidden_states", hidden_states, cu_seqlens)
-        if state is None:
+        if weight is None or hidden_states.dtype == weight.dtype or is_autocasting(hidden_states):
             return
+        raise TypeError(
+            f"hidden_states must have the block's dtype {weight.dtype} outside autocast, "
+            f"got {hidden_states.dtype}"
+        )
+
+    def _check_state(
+        self, state: object, rows: int, device: torch.device, overwritten: bool = False
+    ) -> None:
         if not isinstance(state, (tuple, list)) or len(state) != 2:
             raise TypeError(
                 f"state must be a pair (conv_state, ssm_state), got {type(state).__name__}"
             )
         parts = ("conv_state", "d_conv", self.d_conv), ("ssm_state", "d_state", self.d_state)
         for tensor, (name, axis, size) in zip(state, parts, strict=True):
-            check_tensor(name, tensor, weight.device)
-            shape = (sequences, self.d_inner, size)
-            check_shape(name, tensor, shape, f"(sequences, d_inner, {axis})")
+            check_tensor(name, tensor, device)
+            check_shape(name, tensor, (rows, self.d_inner, size), f"(sequences, d_inner, {axis})")
+            if overwritten:
+                check_overwritable(name, tensor)
+
+    # PyTorch makes parameters anew, without their marks, when it copies, moves, loads or shards.
+
+    def _keep_marks(self) -> None:
+        self._keeps_marks = True
+        self.register_load_state_dict_post_hook(_mark)
+        _mark(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_keeps_marks" not in state:  # Pickled by version 0.1.0, or by mamba-ssm.
+            self._keep_marks()
+            on_reset(getattr(self, "dt_proj", None), start_delta)
+        _mark(self)
+
+    def around_conversion(self, convert: Callable[[], object]) -> None:
+        convert()
+        _mark(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.MARKS and isinstance(value, nn.Parameter):
+            value = self._fit_to_shard(value)
+            setattr(value, self.MARKS[name], True)
+        super().__setattr__(name, value)
+
+    def _fit_to_shard(self, parameter: nn.Parameter) -> nn.Parameter:
+        """FSDP2 trains a group in one dtype, so as it shards A_log and D they take the block's."""
+        if not (hasattr(parameter, "full_tensor") and parameter.requires_grad):
+            return parameter
+        others = [p for p in self.conv1d.parameters() if hasattr(p, "full_tensor")]
+        if not others or not others[0].requires_grad or others[0].dtype == parameter.dtype:
+            return parameter
+        return nn.Parameter(parameter.detach().to(others[0].dtype))
 
 
-def _initialise_delta(
-    dt_proj: nn.Linear, scheme: str, scale: float, low: float, high: float, floor: float
-) -> None:
-    bound = dt_proj.in_features**-0.5 * scale
-    if scheme == "constant":
-        nn.init.constant_(dt_proj.weight, bound)
-    else:
-        nn.init.uniform_(dt_proj.weight, -bound, bound)
-    log_delta = torch.rand_like(dt_proj.bias) * (math.log(high) - math.log(low)) + math.log(low)
-    delta = log_delta.exp().clamp(min=floor)
-    with torch.no_grad():  # softplus(bias) = delta
-        dt_proj.bias.copy_(delta + torch.log(-torch.expm1(-delta)))
+def _mark(block: Mamba, *_: object) -> None:
+    for name, parameter in block.named_parameters():
+        if name in block.MARKS:
+            setattr(parameter, block.MARKS[name], True)
 
 
-def _widen(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-def _autocasting(tensor: Tensor) -> bool:
-    if tensor.is_meta or tensor.dtype == torch.float64:
-        return False
-    return torch.is_autocast_enabled(tensor.device.type)
+def _as_written(name: str, value: float) -> float:
+    """A Python number, which stays an int if it was one."""
+    number = check_number(name, value)
+    return int(number) if number.is_integer() and not isinstance(value, float) else number

@@ -1,50 +1,80 @@
 """Checks of the block's and the model's arguments."""
 
+import math
+import numbers
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from mamba_kernels._runtime.checks import check_indices
+from mamba_kernels._runtime.checks import check_writable
 from mamba_kernels._runtime.private import in_transform
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, int) or isinstance(value, bool):
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    """The value as an int, which may also come from NumPy or be a tensor of one element."""
+    value = _unwrapped(value)
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value < least:
+    if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
 
 
-def count_sequences(name: str, batched: Tensor, cu_seqlens: Tensor | None) -> int:
-    """The rows that a state has for `batched`, whose first axes are (batch, L)."""
-    if cu_seqlens is None:
-        return batched.shape[0]
-    check_indices("cu_seqlens", cu_seqlens, batched.device)
-    if batched.shape[0] != 1:
-        raise ValueError(
-            f"{name} must have batch 1 when cu_seqlens packs it, got {tuple(batched.shape)}"
-        )
-    count, L = cu_seqlens.shape[0], batched.shape[1]
-    if count == 0 or (count == 1 and L != 0):
-        raise ValueError(f"cu_seqlens must run from 0 to L = {L}, got only {count} offsets")
-    return count - 1
+def check_number(name: str, value: Any, most: float = math.inf) -> float:
+    """The value as a finite float from 0 to `most`."""
+    value = _unwrapped(value)
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    number: Any = value
+    if not 0 <= number <= most or number > 1e308:
+        expected = "finite and at least 0" if most == math.inf else f"from 0 to {most}"
+        raise ValueError(f"{name} must be {expected}, got {value}")
+    return float(number)
 
 
-def check_tokens(input_ids: object, embeddings: Tensor, *, wait: bool = False) -> None:
-    """Values on a GPU are read only if `wait`; otherwise PyTorch's embedding asserts on them."""
-    if not isinstance(input_ids, Tensor):
-        raise TypeError(f"input_ids must be a tensor, got {type(input_ids).__name__}")
-    if input_ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"input_ids must have dtype int32 or int64, got {input_ids.dtype}")
-    if input_ids.ndim != 2:
-        raise ValueError(f"input_ids must have shape (batch, L), got {tuple(input_ids.shape)}")
-    if input_ids.device != embeddings.device:
-        raise ValueError(
-            f"input_ids must be on the model's device {embeddings.device}, got {input_ids.device}"
-        )
-    traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or in_transform()
-    if (wait or input_ids.is_cpu) and not traced and input_ids.numel():
-        low, high = map(int, input_ids.aminmax())
-        if low < 0 or high >= len(embeddings):
+def _unwrapped(value: Any) -> Any:
+    is_scalar = hasattr(value, "item") and math.prod(value.shape) == 1
+    return value.item() if is_scalar else value
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether Python may branch on the tensor's values, and need not wait for a GPU to do so."""
+    return not is_traced() and tensor.is_cpu and type(tensor) is Tensor
+
+
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or in_transform()
+
+
+def check_integers(name: str, value: Any, shape: tuple[int, ...] | None = None) -> None:
+    """An integer for each token."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must have dtype int32 or int64, got {value.dtype}")
+    if value.ndim != 2 or (shape is not None and value.shape != shape):
+        expected = "(batch, L)" if shape is None else f"(batch, L) = {tuple(shape)}"
+        raise ValueError(f"{name} must have shape {expected}, got {tuple(value.shape)}")
+
+
+def check_tokens(name: str, tokens: Tensor, vocab_size: int, *, wait: bool = False) -> None:
+    """Values on a GPU are read only if `wait`; otherwise PyTorch's kernels assert on them."""
+    if (wait or can_read(tokens)) and tokens.numel():
+        low, high = map(int, tokens.aminmax())
+        if low < 0 or high >= vocab_size:
             raise ValueError(
-                f"input_ids must be from 0 to {len(embeddings) - 1}, got ids from {low} to {high}"
+                f"{name} must be from 0 to {vocab_size - 1}, got ids from {low} to {high}"
             )
+
+
+def check_overwritable(name: str, state: Tensor) -> None:
+    """Whatever would make PyTorch refuse to overwrite one state after the other has changed."""
+    check_writable(name, state)
+    if state.requires_grad and state.is_leaf and torch.is_grad_enabled():
+        fault = "a leaf that requires a gradient"
+    elif not is_traced() and state.is_inference() and not torch.is_inference_mode_enabled():
+        fault = "a tensor made in inference mode, outside that mode"
+    else:
+        return
+    raise ValueError(f"{name} must allow overwriting, got {fault}: pass a clone")

@@ -1,19 +1,25 @@
 """A language model: embeddings, residual Mamba blocks behind RMSNorm, and a linear head."""
 
-import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from mamba_kernels.nn import checkpoints, generation
-from mamba_kernels.nn.block import Mamba, State
-from mamba_kernels.nn.checks import check_count, check_tokens, count_sequences
+from mamba_kernels.nn import checkpoints, generation, trainers
+from mamba_kernels.nn.backbone import Backbone, Layer, Norm
+from mamba_kernels.nn.block import State
+from mamba_kernels.nn.checks import check_count, check_number
+from mamba_kernels.nn.initialisation import on_reset, start_embeddings
+from mamba_kernels.nn.loss import Output, next_token_loss
+from mamba_kernels.nn.projections import only_runs
+from mamba_kernels.nn.tying import Tying
+
+_Layer, _Norm = Layer, Norm  # The names in models that version 0.1.0 pickled.
 
 
-class MambaLM(nn.Module):
+class MambaLM(Tying, trainers.Trainable):
     """Mamba as a language model, with transformers' parameter names and mamba-ssm's initialisation.
 
     The released 130M model is `MambaLM(50280, 768, 24)`.
@@ -28,6 +34,9 @@ class MambaLM(nn.Module):
         device: Where the parameters are made.
         dtype: Their dtype.
         **block_arguments: Passed to each `Mamba`, such as `d_state`.
+
+    Attributes:
+        backbone: Takes the inputs of `forward`, and gives hidden states, (batch, L, d_model).
     """
 
     def __init__(
@@ -39,57 +48,75 @@ class MambaLM(nn.Module):
         norm_epsilon: float = 1e-5,
         residual_in_fp32: bool = True,
         tie_embeddings: bool = True,
-        device: torch.device | str | None = None,
+        device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         **block_arguments: Any,
     ) -> None:
         super().__init__()
-        for name, size in {
-            "vocab_size": vocab_size,
-            "d_model": d_model,
-            "n_layer": n_layer,
-        }.items():
-            check_count(name, size)
-        self.vocab_size, self.d_model, self.n_layer = vocab_size, d_model, n_layer
-        self.residual_in_fp32 = residual_in_fp32
+        self.vocab_size = check_count("vocab_size", vocab_size)
+        self.d_model, self.n_layer = (
+            check_count("d_model", d_model),
+            check_count("n_layer", n_layer),
+        )
+        sizes = self.vocab_size, self.d_model, self.n_layer
+        self.config = trainers.Config(*sizes)
         self._token_ids: dict[str, Any] = {}  # A checkpoint's special tokens, kept for saving.
 
+        # Random numbers are drawn in mamba-ssm's order, so one seed gives the same weights.
         made: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.backbone: Any = nn.Module()
-        self.backbone.embeddings = nn.Embedding(vocab_size, d_model, **made)
-        self.backbone.layers = nn.ModuleList(
-            _Layer(
-                _Norm(d_model, norm_epsilon, **made),
-                Mamba(d_model, layer_idx=index, **made, **block_arguments),
-            )
-            for index in range(n_layer)
-        )
-        self.backbone.norm_f = _Norm(d_model, norm_epsilon, **made)
-        self.lm_head = nn.Linear(d_model, vocab_size, bias=False, **made)
+        epsilon = check_number("norm_epsilon", norm_epsilon)
+        self.backbone = Backbone(*sizes, epsilon, residual_in_fp32, made, block_arguments)
+        self.lm_head = nn.Linear(self.d_model, self.vocab_size, bias=False, **made)
         if tie_embeddings:
-            self.lm_head.weight = self.backbone.embeddings.weight
-        self._initialise()
+            self._tie()
+        self._finish(now=True)
 
-    @torch.no_grad()
-    def _initialise(self) -> None:
-        nn.init.normal_(self.backbone.embeddings.weight, std=0.02)
-        for layer in self.backbone.layers:
-            # Every block adds to the stream, whose variance should not grow with depth.
-            layer.mixer.out_proj.weight /= math.sqrt(self.n_layer)
-            if layer.mixer.in_proj.bias is not None:
-                layer.mixer.in_proj.bias.zero_()
-                layer.mixer.out_proj.bias.zero_()
+    def _finish(self, *, now: bool) -> None:
+        self._keep_tie()
+        self.backbone.finish_initialisation(now=now)
+        if self._is_tied():
+            on_reset(self.lm_head, start_embeddings)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if type(self.backbone) is nn.Module:  # Pickled by version 0.1.0.
+            self.backbone.__class__ = Backbone
+            self.backbone.residual_in_fp32 = vars(self).pop("residual_in_fp32")
+            if not hasattr(self, "config"):
+                sizes = self.vocab_size, self.d_model, self.n_layer
+                self.config = trainers.Config(*sizes, **self._token_ids)
+            self._finish(now=False)
+
+    @property
+    def residual_in_fp32(self) -> bool:
+        return self.backbone.residual_in_fp32
+
+    @residual_in_fp32.setter
+    def residual_in_fp32(self, value: bool) -> None:
+        self.backbone.residual_in_fp32 = value
+
+    def reset_parameters(self) -> None:
+        """Initialise every parameter again, as after `to_empty`."""
+        for module in self.modules():
+            if module is not self and hasattr(module, "reset_parameters"):
+                module.reset_parameters()  # type: ignore[operator]
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         *,
         state: Sequence[State] | None = None,
         cu_seqlens: Tensor | None = None,
         return_state: bool = False,
         last: int | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        seq_idx: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        **options: Any,
     ) -> Any:
-        """The logits of each next token.
+        """The logits of each next token, and with `labels` the loss.
 
         Args:
             input_ids: (batch, L).
@@ -97,23 +124,44 @@ class MambaLM(nn.Module):
             cu_seqlens: Offsets of sequences packed into a batch of 1, as for `Mamba`.
             return_state: Whether to return the state after the last token too.
             last: Compute logits for only this many final positions.
+            attention_mask: (batch, L), 0 at padding, as for `Mamba`. Logits there mean nothing.
+            inputs_embeds: (batch, L, d_model), in place of `input_ids`.
+            labels: (batch, L). As in transformers, position t is scored against label t + 1,
+                unless that is -100.
+            seq_idx: (batch, L), the sequence of each token of packed rows, as for `Mamba`.
+            position_ids: (batch, L). Without `seq_idx` or `cu_seqlens`, a new sequence starts
+                wherever they do not rise.
+            **options: What transformers' Trainer, its collators and PEFT pass. The loss is a sum
+                over `num_items_in_batch` if that is given, and `return_dict` asks for the mapping.
 
         Returns:
-            The logits, (batch, L, vocab_size), or `(logits, state)`.
+            The logits, (batch, L, vocab_size), or `(logits, state)`. With `labels`, a mapping
+            with `.loss`, `.logits` and, if asked for, `.state`.
         """
-        check_tokens(input_ids, self.backbone.embeddings.weight)
-        count_sequences("input_ids", input_ids, cu_seqlens)
-        if last is not None:
-            check_count("last", last)
-        if state is not None and len(state) != self.n_layer:
-            raise ValueError(f"state must have n_layer = {self.n_layer} entries, got {len(state)}")
-        stream, next_state = self._embed(input_ids), []
-        for index, layer in enumerate(self.backbone.layers):
-            before = None if state is None else state[index]
-            stream, after = layer(stream, before, cu_seqlens, return_state)
-            next_state.append(after)
-        logits = self._read(stream if last is None else stream[:, -last:])
-        return (logits, next_state) if return_state else logits
+        trainers.check_options(options)
+        if labels is not None and last is not None:
+            raise ValueError(f"last must be None with labels, which need every logit, got {last}")
+        if cu_seqlens is None and seq_idx is None:
+            cu_seqlens = options.get("cu_seq_lens_q")
+        result = self.backbone(
+            input_ids,
+            state=state,
+            cu_seqlens=cu_seqlens,
+            return_state=return_state,
+            last=last,
+            attention_mask=attention_mask,
+            inputs_embeds=inputs_embeds,
+            seq_idx=seq_idx,
+            position_ids=position_ids,
+        )
+        hidden, state = result if return_state else (result, None)
+        logits, count = self.lm_head(hidden), options.get("num_items_in_batch")
+        # A Trainer that computes the loss itself withholds the labels, and still wants a mapping.
+        if labels is None and count is None and not options.get("return_dict"):
+            return (logits, state) if return_state else logits
+        loss = None if labels is None else next_token_loss(logits, labels, count)
+        parts = {"loss": loss, "logits": logits, "state": state}
+        return Output({name: part for name, part in parts.items() if part is not None})
 
     @torch.no_grad()
     def generate(
@@ -124,30 +172,32 @@ class MambaLM(nn.Module):
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
-        eos_token_id: int | None = None,
+        eos_token_id: int | Sequence[int] | None = None,
         generator: torch.Generator | None = None,
         cuda_graph: bool = True,
+        attention_mask: Tensor | None = None,
     ) -> Any:
         """Continue prompts, in memory that grows with neither the prompt nor the continuation.
 
         Decoding is greedy unless `temperature`, `top_k` or `top_p` is given.
 
         Args:
-            input_ids: (batch, L) without padding, or a list of 1-D prompts of any lengths.
+            input_ids: (batch, L), or a list of 1-D prompts of any lengths.
             max_new_tokens: The most tokens to add.
             temperature: Divides the logits; 0 is greedy.
-            top_k: Sample among only this many likeliest tokens.
-            top_p: Sample among the fewest likeliest tokens whose probability reaches this.
-            eos_token_id: A row that produces this repeats it, until every row has.
+            top_k: Sample among only this many likeliest tokens; 0 is no limit.
+            top_p: Sample among the fewest likeliest tokens, at least one, that have this chance.
+            eos_token_id: A row that produces this, or one of these, repeats it until every row has.
             generator: The source of randomness, on the model's device.
-            cuda_graph: Whether a GPU replays one captured step. Not if any module has a hook.
+            cuda_graph: Whether a GPU replays one captured step. Not if a hook could tell.
+            attention_mask: (batch, L), 0 at the prompts' padding, which may lie anywhere.
 
         Returns:
             Each prompt and its continuation: (batch, L + new), or a list for a list.
         """
         sampler = generation.Sampler(temperature, top_k, top_p, generator)
         return generation.generate(
-            self, input_ids, max_new_tokens, sampler, eos_token_id, cuda_graph
+            self, input_ids, max_new_tokens, sampler, eos_token_id, cuda_graph, attention_mask
         )
 
     @classmethod
@@ -155,8 +205,8 @@ class MambaLM(nn.Module):
         cls,
         name_or_folder: str | os.PathLike,
         *,
-        device: torch.device | str | None = None,
-        dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | str | None = None,
         revision: str | None = None,
     ) -> Self:
         """Load a checkpoint in transformers' format or mamba-ssm's, sharded or not.
@@ -166,49 +216,30 @@ class MambaLM(nn.Module):
         Args:
             name_or_folder: A folder, or a name on the Hugging Face Hub.
             device: Where the parameters go.
-            dtype: Their dtype; by default, that of the stored embeddings.
+            dtype: Their dtype, or its name; by default, that of the stored embeddings.
             revision: A branch, tag or commit on the Hub.
         """
         return checkpoints.load(cls, name_or_folder, device, dtype, revision)
 
-    def save_pretrained(self, folder: str | os.PathLike) -> None:
-        """Write transformers' format. An interrupted save leaves the old checkpoint whole."""
-        checkpoints.save(self, folder)
+    def save_pretrained(
+        self, folder: str | os.PathLike, *, state_dict: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """Write transformers' format. An interrupted save leaves the old checkpoint whole.
+
+        Args:
+            folder: Made if it does not exist.
+            state_dict: The weights to write in place of the model's, such as those gathered from
+                a sharded model.
+        """
+        checkpoints.save(self, folder, state_dict)
+
+    def _can_step(self) -> bool:
+        backbone = self.backbone
+        return only_runs(self, _FORWARD) and isinstance(backbone, Backbone) and backbone.can_step()
 
     def _step(self, tokens: Tensor, state: Sequence[State]) -> Tensor:
         """(batch,) -> (batch, vocab_size), overwriting the state."""
-        stream = self._embed(tokens[:, None])
-        for layer, (conv_state, ssm_state) in zip(self.backbone.layers, state, strict=True):
-            stream = stream + layer.mixer.step(layer.norm(stream), conv_state, ssm_state)[0]
-        return self._read(stream)[:, 0]
-
-    def _embed(self, input_ids: Tensor) -> Tensor:
-        stream = self.backbone.embeddings(input_ids)
-        if self.residual_in_fp32:
-            return stream.to(torch.promote_types(stream.dtype, torch.float32))
-        return stream
-
-    def _read(self, stream: Tensor) -> Tensor:
-        return self.lm_head(self.backbone.norm_f(stream))
+        return self.lm_head(self.backbone.step(tokens[:, None], state))[:, 0]
 
 
-class _Norm(nn.RMSNorm):
-    """Takes a single-precision stream into a half-precision model."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.to(self.weight.dtype))
-
-
-class _Layer(nn.Module):
-    def __init__(self, norm: _Norm, mixer: Mamba) -> None:
-        super().__init__()
-        self.norm, self.mixer = norm, mixer
-
-    def forward(
-        self, stream: Tensor, state: State | None, cu_seqlens: Tensor | None, return_state: bool
-    ) -> tuple[Tensor, State | None]:
-        result = self.mixer(
-            self.norm(stream), state=state, cu_seqlens=cu_seqlens, return_state=return_state
-        )
-        update, state = result if return_state else (result, None)
-        return stream + update, state
+_FORWARD = MambaLM.forward  # As it is defined, whatever is patched in later.

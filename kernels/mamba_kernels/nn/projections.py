@@ -1,12 +1,48 @@
-"""Projections that leave time as the contiguous axis, so that the block never copies to transpose.
+"""When a layer may be left uncalled, and projections that leave time as the contiguous axis.
 
 Inside the block a sequence has shape (batch, channels, L) and is stored as one
-(channels, batch x L) matrix. A matmul reads or writes that order at no extra cost.
+(channels, batch x L) matrix. A matmul reads or writes that order at no extra cost, so the block
+uses a layer's weights directly, but only where nothing could tell that the layer was not called.
+PyTorch's older ONNX exporter cannot follow `.mT` or `.unflatten`, so neither is used on its path.
 """
 
+from collections.abc import Callable
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
 from mamba_kernels._runtime.private import has_hooks
+
+# As PyTorch defines them, whatever is patched in later.
+_LINEAR, _CONVOLUTION = nn.Linear.forward, nn.Conv1d.forward
+
+
+def only_runs(module: nn.Module, forward: Callable[..., Any]) -> bool:
+    """Whether calling the module runs this `forward` and nothing else: no wrapper and no hook."""
+    kind = type(module)
+    return kind.forward is forward and kind.__call__ is nn.Module.__call__ and not has_hooks(module)
+
+
+def is_plain(weight: Any) -> bool:
+    """Not sharded or quantised, as subclasses of Tensor are. Those of `torch.export` stand in."""
+    if type(weight) is nn.Parameter or type(weight) is Tensor:
+        return True
+    return torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+
+
+def is_bare(layer: nn.Module) -> bool:
+    """Whether using the weights equals calling the linear layer."""
+    return only_runs(layer, _LINEAR) and is_plain(layer.weight)
+
+
+def is_bare_convolution(layer: nn.Module) -> bool:
+    """Whether using the weights equals calling the depthwise convolution."""
+    return (
+        only_runs(layer, _CONVOLUTION)
+        and is_plain(layer.weight)
+        and (layer.groups, layer.dilation, layer.padding_mode) == (layer.in_channels, (1,), "zeros")
+    )
 
 
 def as_matrix(x: Tensor) -> Tensor:
@@ -14,17 +50,17 @@ def as_matrix(x: Tensor) -> Tensor:
     return x.transpose(0, 1).flatten(1)
 
 
+def from_matrix(matrix: Tensor, like: Tensor) -> Tensor:
+    """(channels, batch x L) -> (batch, channels, L), with the batch and L of `like`."""
+    return matrix.view(matrix.shape[0], like.shape[0], like.shape[2]).transpose(0, 1)
+
+
 def project(weight: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
     """A linear layer over the channels of x: (batch, inputs, L) -> (batch, outputs, L)."""
     result = weight @ as_matrix(x)
     if bias is not None:
         result = result + bias.to(result.dtype)[:, None]
-    return result.view(weight.shape[0], x.shape[0], x.shape[2]).transpose(0, 1)
-
-
-def is_bare(layer: nn.Module) -> bool:
-    """Whether using the weights equals calling the layer: no adapter, quantisation or hook."""
-    return type(layer).forward is nn.Linear.forward and not has_hooks(layer)
+    return from_matrix(result, x)
 
 
 def apply(layer: nn.Linear, x: Tensor) -> Tensor:
@@ -34,3 +70,38 @@ def apply(layer: nn.Linear, x: Tensor) -> Tensor:
         if is_bare(layer)
         else layer(x.transpose(1, 2)).transpose(1, 2)
     )
+
+
+def project_up(in_proj: nn.Linear, hidden_states: Tensor) -> tuple[Tensor, ...]:
+    """(batch, L, d_model) -> x and z, each (batch, dim, L)."""
+    if not is_bare(in_proj):
+        return _as_autocast(in_proj(hidden_states)).transpose(1, 2).chunk(2, dim=1)
+    # Cast once, so that both matmuls keep the same copy.
+    inputs, bias = _as_autocast(hidden_states).contiguous().transpose(1, 2), in_proj.bias
+    # Two matmuls, so that backward need not concatenate the gradients of x and z.
+    x_weight, z_weight = in_proj.weight.chunk(2)
+    x_bias, z_bias = (None, None) if bias is None else bias.chunk(2)
+    return project(x_weight, inputs, x_bias), project(z_weight, inputs, z_bias)
+
+
+def project_down(out_proj: nn.Linear, y: Tensor) -> Tensor:
+    """(batch, dim, L) -> (batch, L, d_model)."""
+    if not is_bare(out_proj):
+        return out_proj(y.transpose(1, 2))
+    tokens = as_matrix(y).t()  # (batch x L, dim), without a copy
+    return out_proj(tokens).reshape(y.shape[0], y.shape[2], out_proj.weight.shape[0])
+
+
+def is_autocasting(tensor: Tensor) -> bool:
+    if tensor.is_meta or tensor.dtype == torch.float64:
+        return False
+    return torch.is_autocast_enabled(tensor.device.type)
+
+
+def _as_autocast(x: Tensor) -> Tensor:
+    return x.to(torch.get_autocast_dtype(x.device.type)) if is_autocasting(x) else x
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """At least single precision."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
