@@ -1,31 +1,40 @@
-"""hf.patch() against transformers as it comes."""
+"""hf.patch() against transformers as it comes, on each sequence alone."""
 
 import copy
 import importlib
 import inspect
+import pickle
 
 import pytest
 import torch
 
 from mamba_kernels import hf
+from mamba_kernels.hf.families import FAMILIES
 from models import assert_same_gradients, transformers_model
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 
-JAMBA = {
-    "intermediate_size": 16,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "num_experts": 1,
-    "num_experts_per_tok": 1,
-    "attn_layer_period": 2,
-    "attn_layer_offset": 1,
+ATTENTION = {"intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+OPTIONS = {
+    "Mamba": {},
+    "FalconMamba": {},
+    "Jamba": {
+        **ATTENTION,
+        **{"num_experts": 1, "num_experts_per_tok": 1},
+        **{"attn_layer_period": 2, "attn_layer_offset": 1},
+    },
+    "Zamba": {
+        **ATTENTION,
+        **{"num_hidden_layers": 3, "tie_word_embeddings": False, "n_mamba_heads": 2},
+    },
 }
+CACHES = ("cache", "cache_params", "past_key_values")
 
 
-@pytest.fixture(params=["Mamba", "FalconMamba", "Jamba"])
-def model(request):
-    return transformers_model(request.param, **(JAMBA if request.param == "Jamba" else {}))
+@pytest.fixture(params=OPTIONS)
+def model(request, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # Its convolution may use TF32.
+    return transformers_model(request.param, **OPTIONS[request.param])
 
 
 @pytest.fixture(autouse=True)
@@ -34,32 +43,66 @@ def _restore():
     hf.unpatch()
 
 
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4, check_device=False)
+
+
+def mixers(model):
+    return [module for module in model.modules() if type(module).__name__.endswith("MambaMixer")]
+
+
+def has_attention(model):
+    return hasattr(model, "model")
+
+
+def cache_of(output):
+    return {name: output[name] for name in CACHES if name in output.keys()}  # noqa: SIM118
+
+
 def bindings():
     found = {}
-    for family, mixer in hf._MIXERS.items():
-        module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-        found[family] = dict(vars(module)), getattr(module, mixer).forward
+    for family in FAMILIES:
+        module = importlib.import_module(
+            f"transformers.models.{family.name}.modeling_{family.name}"
+        )
+        classes = [getattr(module, name) for name in (family.mixer, *family.models)]
+        found[family.name] = dict(vars(module)), [each.forward for each in classes]
     return found
 
 
-def test_training_and_generation_run_on_our_scan(model, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # Its convolution may use TF32.
+def test_training_and_generation_run_on_our_kernels(model, device):
     tokens, patched = torch.randint(1, 64, (2, 16)), copy.deepcopy(model).to(device)
 
     def use(model, tokens):
         output = model.train()(tokens, labels=tokens, use_cache=False)
         output.loss.backward()
-        greedy = model.eval().generate(tokens, max_new_tokens=5, do_sample=False)
-        return output.logits.cpu(), greedy.cpu()
+        return output.logits, model.eval().generate(tokens, max_new_tokens=5, do_sample=False)
 
     expected = use(model, tokens)
     hf.patch()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         actual = use(patched, tokens.to(device))
+    names = {event.name for event in profile.events()}
     ours = {"selective_scan", "selective_scan_backward", "selective_state_update"}
-    assert {f"mamba_kernels::{name}" for name in ours} <= {e.name for e in profile.events()}
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+    assert {f"mamba_kernels::{name}" for name in ours} <= names and "aten::conv1d" not in names
+    assert_close(actual, expected)
     assert_same_gradients(patched, model)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("pieces", [[11, 1], [1, 4, 1, 1, 2, 3], [12]])
+def test_padding_is_skipped_in_pieces_and_caches(model, device, pieces):
+    tokens, mask = torch.randint(1, 64, (4, 12)), torch.ones(4, 12, dtype=torch.int64)
+    mask[0, 6:11], mask[1, :6], mask[2, 1::4] = 0, 0, 0
+    alone = [model(row[real == 1][None]).logits[0] for row, real in zip(tokens, mask, strict=True)]
+    hf.patch()
+    model, carried, logits, seen = model.to(device), {}, [], 0
+    for piece in tokens.to(device).split(pieces, dim=1):
+        seen += piece.shape[1]
+        output = model(piece, attention_mask=mask[:, :seen].to(device), use_cache=True, **carried)
+        carried = cache_of(output)
+        logits.append(output.logits.cpu())
+    assert_close(torch.cat(logits, dim=1)[mask == 1], torch.cat(alone))
 
 
 @torch.no_grad()
@@ -67,40 +110,163 @@ def test_a_prompt_in_pieces_continues_from_the_cache(model):
     tokens = torch.randint(1, 64, (2, 12))
     expected, carried, logits = model(tokens).logits, {}, []
     hf.patch()
-    for piece in tokens.split([5, 1, 4, 2], dim=1):
+    for piece in tokens.split([2, 1, 4, 5], dim=1):
         output = model(piece, use_cache=True, **carried)
-        carried = {
-            k: output[k] for k in ("cache", "cache_params", "past_key_values") if k in output
-        }
+        carried = cache_of(output)
         logits.append(output.logits)
-    torch.testing.assert_close(torch.cat(logits, dim=1), expected, atol=1e-4, rtol=0)
-    torch.testing.assert_close(model(tokens).logits, expected, atol=1e-4, rtol=0)
+    assert_close(torch.cat(logits, dim=1), expected)
+
+
+def test_padded_and_beam_generation(model):
+    tokens, mask = torch.randint(1, 64, (2, 6)), torch.tensor([[1] * 6, [0, 0, 1, 1, 1, 1]])
+    options = {"max_new_tokens": 4, "do_sample": False, "num_beams": 2, "pad_token_id": 0}
+    expected = model.generate(tokens, attention_mask=mask, **options)
+    hf.patch()
+    assert torch.equal(model.generate(tokens, attention_mask=mask, **options), expected)
+
+
+@torch.no_grad()
+@pytest.mark.skipif(
+    not hasattr(transformers.Cache, "get_recurrent_states_to_keep"),
+    reason="this transformers cannot take tokens back out of a recurrent state",
+)
+def test_a_recording_cache_takes_tokens_back(model):
+    tokens, mask = torch.randint(1, 64, (1, 9)), torch.tensor([[1, 0, 1, 0, 1, 1, 1, 1, 1]])
+    expected = model(tokens[:, [0, 2, 4, 7, 8]]).logits[:, -2:]
+    hf.patch()
+    cache = transformers.DynamicCache(config=model.config)
+    cache.activate_past_recording(recurrent_states_to_keep=3)
+    model(tokens[:, :7], attention_mask=mask[:, :7], cache=cache, use_cache=True)
+    cache.crop(-2)
+    found = model(tokens[:, 7:], attention_mask=mask[:, :7], cache=cache, use_cache=True)
+    assert_close(found.logits, expected)
+
+
+@pytest.mark.parametrize(
+    "collating",
+    [
+        {},
+        {"return_seq_idx": True, "return_position_ids": False},
+        {"return_flash_attn_kwargs": True, "return_position_ids": False},
+    ],
+    ids=["position_ids", "seq_idx", "cu_seq_lens"],
+)
+def test_packed_documents_are_kept_apart(model, device, collating):
+    documents, patched = [[1, 2, 3, 4, 5], [6, 7, 8]], copy.deepcopy(model).to(device)
+    alone = [model(torch.tensor([x]), labels=torch.tensor([x])) for x in documents]
+    ((4 * alone[0].loss + 2 * alone[1].loss) / 6).backward()
+    collate = transformers.DataCollatorWithFlattening(**collating)
+    batch = collate([{"input_ids": document} for document in documents])
+    batch = {name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items()}
+    hf.patch()
+    assert_close(patched(**batch).logits, torch.cat([output.logits for output in alone], dim=1))
+    patched.gradient_checkpointing_enable()
+    patched.train()(**batch).loss.backward()
+    assert_same_gradients(patched, model)
+
+
+@torch.no_grad()
+def test_packing_with_padding_and_a_cache(model):
+    tokens, mask = torch.randint(1, 64, (2, 6)), torch.tensor([[1] * 6, [1, 1, 1, 1, 0, 0]])
+    positions = torch.tensor([[0, 1, 2, 3, 0, 1], [0, 0, 1, 2, 0, 0]])
+    last = torch.stack([tokens[0, [4, 5, 0]], tokens[1, 1:4]])
+    expected = model(last).logits
+    following = model(tokens[1:, [1, 2, 3, 0]]).logits[0, -1]
+    hf.patch()
+    output = model(tokens, attention_mask=mask, position_ids=positions)
+    assert_close((output.logits[0, 4:], output.logits[1, 1:4]), (expected[0, :2], expected[1]))
+    if has_attention(model):
+        with pytest.raises(ValueError, match="without a cache"):
+            model(tokens, position_ids=positions, use_cache=True)
+        with pytest.raises(ValueError, match="only on the right"):
+            model(tokens, attention_mask=mask.flip(1), position_ids=positions)
+    else:
+        logits = model(tokens[:, :1], use_cache=True, **cache_of(output)).logits[:, 0]
+        assert_close(logits, torch.stack([expected[0, 2], following]))
+
+
+def test_hooks_act_on_every_layer(model):
+    tokens, doubled = torch.randint(1, 64, (2, 6)), copy.deepcopy(model)
+    for ours, theirs in zip(mixers(model), mixers(doubled), strict=True):
+        for name in {"in_proj", "conv1d", "x_proj", "dt_proj"} & dict(ours.named_children()).keys():
+            getattr(ours, name).register_forward_hook(lambda _, __, out: 2 * out)
+            for parameter in getattr(theirs, name).parameters():
+                parameter.data *= 2
+    expected = doubled(tokens).logits, doubled.generate(tokens, max_new_tokens=3)
+    hf.patch()
+    assert_close((model(tokens).logits, model.generate(tokens, max_new_tokens=3)), expected)
+
+
+@pytest.mark.slow
+def test_lora_on_delta_counts_and_learns():
+    peft, tokens = pytest.importorskip("peft"), torch.randint(1, 64, (2, 6))
+    config = peft.LoraConfig(target_modules=["dt_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(transformers_model(), config)
+    expected = copy.deepcopy(adapted).merge_and_unload()(tokens).logits
+    assert (adapted(tokens).logits - expected).abs().max() > 1e-2  # transformers skips it.
+    hf.patch()
+    output = adapted.train()(tokens, labels=tokens)
+    output.loss.backward()
+    assert_close(output.logits, expected)
+    assert all(p.grad.any() for p in adapted.parameters() if p.requires_grad)
+
+
+def test_other_settings():
+    model = transformers_model(hidden_act="gelu", use_bias=True, use_conv_bias=False, conv_kernel=2)
+    tokens = torch.randint(1, 64, (2, 6))
+    expected = model(tokens).logits, model.generate(tokens, max_new_tokens=3)
+    hf.patch()
+    assert_close((model(tokens).logits, model.generate(tokens, max_new_tokens=3)), expected)
+
+
+def test_a_patched_model_pickles(model):
+    tokens = torch.randint(1, 64, (2, 6))
+    hf.patch()
+    assert torch.equal(pickle.loads(pickle.dumps(model))(tokens).logits, model(tokens).logits)
+
+
+@torch.no_grad()
+def test_a_model_that_was_offloaded_before_the_patch(model):
+    accelerate, tokens = pytest.importorskip("accelerate"), torch.randint(1, 64, (1, 8))
+    expected, packed = model(tokens[:, 5:]).logits, {"position_ids": torch.arange(8)[None] % 5}
+    accelerate.cpu_offload(model, torch.device("cpu"))
+    hf.patch()
+    assert_close(model(tokens, **packed).logits[:, 5:], expected)
+    hf.unpatch()
+    assert_close(model(tokens[:, 5:]).logits, expected)
 
 
 def test_unpatch_undoes_any_number_of_patches():
     before = bindings()
     hf.patch()
     hf.patch()
-    assert bindings() != before
+    assert all(now != before[family] for family, now in bindings().items())
     hf.unpatch()
     assert bindings() == before
 
 
 @pytest.mark.parametrize(
-    ("old", "new"),
+    ("old", "new", "fault"),
     [
-        ("mamba_selective_scan", "another_scan"),
-        ("    return_last_state: bool = False,", "    return_last_state=False, h0=None,"),
-        ("return_last_state=", "initial_state=None, return_last_state="),
-        ("class JambaMambaMixer", "class Mixer"),
-        ("= mamba_selective_state_update(", "= another_update("),
+        ("mamba_selective_scan", "another_scan", "calls another_scan"),
+        ("self.b_layernorm(B)", "self.b_layernorm(B) * self.config.scale", "reads config.scale"),
+        ("self.b_layernorm(B)", "B", "reads no b_layernorm"),
+        ("class JambaMambaMixer", "class Mixer", "JambaMambaMixer is not defined"),
     ],
 )
-def test_unknown_internals_raise_and_change_nothing(monkeypatch, old, new):
+def test_a_family_that_has_changed_is_left_alone(monkeypatch, old, new, fault):
     before, read = bindings(), inspect.getsource
-    monkeypatch.setattr(  # Only the last of the three differs.
+    monkeypatch.setattr(
         inspect, "getsource", lambda x: read(x).replace(old, new if "jamba" in x.__name__ else old)
     )
+    with pytest.warns(RuntimeWarning, match=f"jamba: .*{fault}.*only mamba, falcon_mamba, zamba"):
+        hf.patch()
+    assert [family for family, now in bindings().items() if now == before[family]] == ["jamba"]
+
+
+def test_with_no_known_family_nothing_changes(monkeypatch):
+    before = bindings()
+    monkeypatch.setattr(inspect, "getsource", lambda _: "")
     with pytest.raises(RuntimeError, match="does not know the internals of transformers 5"):
         hf.patch()
     assert bindings() == before

@@ -127,6 +127,21 @@ def test_onnx_of_a_model(patched):
 
 
 @pytest.mark.slow
+def test_onnx_of_a_patched_model_with_padding():
+    def function(model, tokens, mask):
+        return (model(tokens, attention_mask=mask, use_cache=False).logits,)
+
+    example, other = ((torch.randint(64, x), torch.randint(2, x)) for x in [(2, 5), (3, 70)])
+    hf.patch()
+    try:
+        assert_onnx_agrees(
+            transformers_model(num_hidden_layers=1), function, example, other, (0, 1)
+        )
+    finally:
+        hf.unpatch()
+
+
+@pytest.mark.slow
 def test_onnx_refuses_packed_sequences():
     pytest.importorskip("onnxscript")
     module = Calling(Mamba(8, 4), lambda block, x, offsets: block(x, cu_seqlens=offsets)).eval()

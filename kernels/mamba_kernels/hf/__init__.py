@@ -1,0 +1,96 @@
+"""Make transformers' Mamba, FalconMamba, Jamba and Zamba run on this package's kernels."""
+
+import functools
+import gc
+import importlib
+import threading
+import warnings
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from mamba_kernels.hf import inputs, mixers
+from mamba_kernels.hf.families import FAMILIES, Family, inspect_family
+
+__all__ = ["patch", "unpatch"]
+
+_patched: set[str] = set()  # families
+_originals: list[tuple[object, str, object]] = []  # (owner, attribute, value) while patched
+_lock = threading.Lock()
+
+
+def patch() -> None:
+    """Use this package's convolution, scan and step in every Mamba-1 mixer of transformers.
+
+    Applies on any device, to models that exist already too, in training and in generation. Padding
+    is then skipped wherever it lies, packed sequences are kept apart, a prompt fed in pieces
+    continues from its cache, and adapters and hooks act on every layer. Calling it again does
+    nothing.
+
+    A family whose internals are not the known ones is left as it is, with a warning.
+
+    Raises:
+        RuntimeError: If no family's are. Nothing is changed.
+    """
+    with _lock:
+        if _patched:
+            return
+        version = importlib.import_module("transformers").__version__
+        known, faults = {}, []
+        for family in FAMILIES:
+            try:
+                known[family] = inspect_family(family)
+            except (ImportError, LookupError, OSError) as error:
+                faults.append(f"{family.name}: {error}")
+        unknown = (
+            f"patch() does not know the internals of transformers {version} ({'; '.join(faults)})"
+        )
+        if not known:
+            raise RuntimeError(f"{unknown}, and changed nothing; it knows those of 5.15 to 5.27")
+        if faults:
+            names = ", ".join(family.name for family in known)
+            warnings.warn(f"{unknown}, and patched only {names}", RuntimeWarning, stacklevel=2)
+        for family, module in known.items():
+            _patch_family(family, module)
+        _reach_dispatched_models()
+
+
+def unpatch() -> None:
+    """Undo `patch`, if it is in force."""
+    with _lock:
+        _patched.clear()
+        while _originals:
+            setattr(*_originals.pop())
+
+
+def _patch_family(family: Family, module: Any) -> None:
+    _replace(getattr(module, family.mixer), "forward", mixers.forward_of(family))
+    for name in family.models:
+        model = getattr(module, name)
+        _replace(model, "forward", inputs.reading_packing(model.forward, family.has_attention))
+    if family.has_attention:
+        _replace(module, "create_causal_mask", inputs.for_attention(module.create_causal_mask))
+        _replace(module, "create_recurrent_attention_mask", inputs.for_mixers)
+    _patched.add(family.name)
+
+
+def _replace(owner: object, attribute: str, ours: Callable[..., Any]) -> None:
+    theirs = getattr(owner, attribute)
+
+    @functools.wraps(theirs)
+    def while_patched(*args: Any, **kwargs: Any) -> Any:
+        """Whoever bound this function may outlive the patch."""
+        return (ours if _patched else theirs)(*args, **kwargs)
+
+    _originals.append((owner, attribute, theirs))
+    setattr(owner, attribute, while_patched)
+
+
+def _reach_dispatched_models() -> None:
+    """With a `device_map`, accelerate bound each module's `forward` when the model was loaded."""
+    classes = {owner: theirs for owner, name, theirs in _originals if name == "forward"}
+    for module in gc.get_objects():
+        if type(type(module)) is type and type(module) in classes:
+            bound = vars(module).get("_old_forward")
+            if getattr(bound, "__func__", None) is classes[type(module)]:
+                module._old_forward = MethodType(type(module).forward, module)

@@ -1,0 +1,112 @@
+"""Carrying a batch's packing from a transformers model to its mixers.
+
+The models drop `seq_idx` and its like on the way, and hand every mixer only the attention mask. So
+a packed batch's `Sequences` travel as that mask, which also gets them to a checkpointed layer when
+it runs again in backward.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mamba_kernels.convolution.definition import sequence_of_each_step
+from mamba_kernels.nn.checks import is_traced
+from mamba_kernels.nn.sequences import Sequences, arrange
+
+_CACHES = ("cache", "cache_params", "past_key_values")
+
+
+def reading_packing(forward: Callable[..., Any], has_attention: bool) -> Callable[..., Any]:
+    names = list(inspect.signature(forward).parameters)[1:]
+
+    def reading(model: Any, *args: Any, **kwargs: Any) -> Any:
+        given = {**dict(zip(names, args, strict=False)), **kwargs}
+        sequences = _find_packing(given)
+        if sequences is None:
+            return forward(model, *args, **kwargs)
+        if has_attention:
+            given.update(_keeping_attention_apart(given, sequences))
+        given.pop("seq_idx", None)
+        return forward(model, **{**given, "attention_mask": sequences})
+
+    return reading
+
+
+def _find_packing(given: dict[str, Any]) -> Sequences | None:
+    tokens = (
+        given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
+    )
+    mask, seq_idx, positions = map(given.get, ("attention_mask", "seq_idx", "position_ids"))
+    continues = any([given.get(name) is not None for name in _CACHES])
+    if torch.compiler.is_exporting() or (continues and is_traced()):
+        positions = None  # A graph cannot branch on them, and here they are seldom packed.
+    offsets = given.get("cu_seq_lens_q") if seq_idx is None else None
+    if (seq_idx is None and offsets is None and positions is None) or tokens is None:
+        return None
+    if tokens.shape[1] < 2 or isinstance(mask, Sequences):
+        return None
+    if offsets is not None:
+        seq_idx = sequence_of_each_step(offsets, tokens.shape[0] * tokens.shape[1])
+        seq_idx = seq_idx.view(tokens.shape[:2])
+    if positions is not None and positions.shape[-1] > tokens.shape[1]:
+        positions = positions[..., -tokens.shape[1] :]
+    ready_made = mask is not None and (isinstance(mask, dict) or mask.ndim != 2)
+    if ready_made and seq_idx is None and continues:
+        return None  # `generate` made it, for a cache of fixed size.
+    found = _arrange(tokens, None if ready_made else mask, seq_idx, positions, continues)
+    if found is not None and ready_made:
+        raise ValueError("attention_mask must be None or (batch, L) for packed sequences")
+    return found
+
+
+@torch.compiler.disable
+def _arrange(
+    tokens: Tensor, mask: Any, seq_idx: Any, positions: Any, continues: bool
+) -> Sequences | None:
+    """Outside any graph, because whether the batch is packed depends on values."""
+    shape = tokens.shape[0], tokens.shape[1]
+    found = arrange(shape, tokens.device, None, mask, seq_idx, positions, continues=continues)
+    padded_by_labels = seq_idx is not None and found.padding is not None
+    return found if found.offsets is not None or padded_by_labels else None
+
+
+def _keeping_attention_apart(given: dict[str, Any], sequences: Sequences) -> dict[str, Any]:
+    """Attention keeps sequences apart by their positions, but only with no cache and no mask."""
+    if given.get("use_cache") or any(given.get(name) is not None for name in _CACHES):
+        raise ValueError(
+            "packed sequences must come without a cache in a model with attention, "
+            "which would read across them: pass use_cache=False"
+        )
+    padded = None if sequences.padding is None else sequences.padding.padded
+    if padded is not None and (padded[:, :-1] & ~padded[:, 1:]).any():
+        raise ValueError("packed rows must be padded only on the right in a model with attention")
+    if sequences.offsets is None or sequences.first is None:
+        return {"use_cache": False}
+    tokens = given["input_ids"] if given.get("inputs_embeds") is None else given["inputs_embeds"]
+    count, offsets = tokens.shape[0] * tokens.shape[1], sequences.offsets
+    starts = offsets[sequence_of_each_step(offsets, count)]
+    positions = torch.arange(count, device=offsets.device) - starts
+    return {"use_cache": False, "position_ids": positions.view(tokens.shape[:2])}
+
+
+def for_attention(create_causal_mask: Callable[..., Any]) -> Callable[..., Any]:
+    def create(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(kwargs.get("attention_mask"), Sequences):
+            kwargs["attention_mask"] = None
+        return create_causal_mask(*args, **kwargs)
+
+    return create
+
+
+def for_mixers(inputs_embeds: Tensor, attention_mask: Any, **_: Any) -> Any:
+    """As transformers' `create_recurrent_attention_mask`, but one token may be padding too."""
+    if attention_mask is None or isinstance(attention_mask, Sequences):
+        return attention_mask
+    if attention_mask.ndim != 2:
+        return None
+    mask = attention_mask[:, -inputs_embeds.shape[1] :]
+    capturing = mask.is_cuda and torch.cuda.is_current_stream_capturing()
+    return None if not is_traced() and not capturing and mask.all() else mask

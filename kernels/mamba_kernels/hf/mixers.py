@@ -1,0 +1,152 @@
+"""A transformers mixer's `forward`, out of the parts of our own block."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mamba_kernels.hf.families import Family
+from mamba_kernels.nn import mixing
+from mamba_kernels.nn.projections import apply, project_down, project_up, widen
+from mamba_kernels.nn.sequences import Sequences, arrange
+from mamba_kernels.step.api import selective_state_update
+
+
+def forward_of(family: Family) -> Callable[..., Tensor]:
+    return functools.partial(_forward, family)
+
+
+def _forward(
+    family: Family,
+    mixer: Any,
+    hidden_states: Tensor,
+    cache: Any = None,
+    attention_mask: Any = None,
+    *,
+    cache_params: Any = None,  # The cache's older name.
+    seq_idx: Tensor | None = None,
+    **_: Any,
+) -> Tensor:
+    cache = cache_params if cache is None else cache
+    batch, L, _width = hidden_states.shape
+    sequences = arrange(
+        (batch, L), hidden_states.device, None, attention_mask, seq_idx, continues=cache is not None
+    )
+    started = cache is not None and cache.has_previous_state(mixer.layer_idx)
+    x, z = _project_up(family, mixer, sequences.blank(hidden_states))
+    steps = started and L == 1 and sequences.padding is None and not _is_recording(mixer, cache)
+    activation = None if mixer.activation in ("silu", "swish") else mixer.act
+    if steps and activation is None:
+        u = mixing.convolve_step(mixer.conv1d, x, cache.layers[mixer.layer_idx].conv_states[0])
+        if hasattr(cache, "increase_count"):  # Newer caches count their tokens.
+            cache.increase_count(mixer.layer_idx, 0)
+    else:
+        history = None if cache is None else _exchange_inputs(mixer, cache, started, x, sequences)
+        width = mixer.conv_kernel_size
+        u = mixing.convolve_with(mixer.conv1d, width, x, history, sequences, activation)
+    selection = _select_by_head(mixer, u) if family.has_heads else _select(family, mixer, u)
+    A, D = mixing.decay_rates(mixer.A_log), mixer.D
+    if cache is None:
+        y, _h = mixing.scan_with(selection, A.flatten(0, -2), D.flatten(), u, z, None, sequences)
+    elif steps:
+        y = _step(cache.layers[mixer.layer_idx].recurrent_states[0], selection, A, D, u, z)
+    else:
+        y = _scan_into_cache(mixer, cache, started, selection, A, u, z, sequences)
+    return project_down(mixer.out_proj, y.to(hidden_states.dtype))
+
+
+def _project_up(family: Family, mixer: Any, hidden_states: Tensor) -> tuple[Tensor, ...]:
+    if not family.has_heads:
+        return project_up(mixer.in_proj, hidden_states)
+    both = apply(mixer.in_proj, hidden_states.transpose(1, 2))
+    return both[:, 0::2], both[:, 1::2]
+
+
+def _select(family: Family, mixer: Any, u: Tensor) -> mixing.Selection:
+    if not family.has_norms:
+        return mixing.select(mixer.x_proj, mixer.dt_proj, mixer.ssm_state_size, u)
+    sizes = [mixer.time_step_rank, mixer.ssm_state_size, mixer.ssm_state_size]
+    narrow_delta, B, C = apply(mixer.x_proj, u).transpose(1, 2).split(sizes, dim=2)
+    delta, bias = mixing.project_delta(
+        mixer.dt_proj, mixer.dt_layernorm(narrow_delta).transpose(1, 2)
+    )
+    return delta, mixer.b_layernorm(B).transpose(1, 2), mixer.c_layernorm(C).transpose(1, 2), bias
+
+
+def _select_by_head(mixer: Any, u: Tensor) -> mixing.Selection:
+    """Each head projects its own channels, so B and C come in groups: (batch, heads, N, L)."""
+    sizes = [mixer.time_step_rank, mixer.ssm_state_size, mixer.ssm_state_size]
+    heads = u.unflatten(1, (mixer.n_mamba_heads, -1))
+    narrow_delta, B, C = (mixer.x_proj_weight @ heads).split(sizes, dim=2)
+    bias = None if mixer.dt_proj_bias is None else widen(mixer.dt_proj_bias).flatten()
+    return (mixer.dt_proj_weight @ narrow_delta).flatten(1, 2), B, C, bias
+
+
+def _is_recording(mixer: Any, cache: Any) -> bool:
+    """Whether the cache keeps its past, so that assisted decoding can take tokens back."""
+    return getattr(cache.layers[mixer.layer_idx], "record_past", False)
+
+
+def _exchange_inputs(
+    mixer: Any, cache: Any, started: bool, x: Tensor, sequences: Sequences
+) -> Tensor | None:
+    """Give the cache the convolution's new inputs, and take a copy of those before them."""
+    width, L = mixer.conv_kernel_size, x.shape[2]
+    window = cache.update_conv_state(x, mixer.layer_idx, conv_kernel_size=width)
+    before = window.narrow(2, 0, window.shape[2] - L) if started else None
+    if sequences.padding is not None or sequences.offsets is not None:  # The cache knows neither.
+        kept = cache.layers[mixer.layer_idx].conv_states
+        recent = mixing.recent_inputs(kept[0].shape[2], x, before, sequences)
+        kept[0] = recent if _is_recording(mixer, cache) else kept[0].copy_(recent)
+    if before is None or before.shape[2] == width:
+        return before
+    return torch.nn.functional.pad(before, (width - before.shape[2], 0))
+
+
+def _step(
+    state: Tensor, selection: mixing.Selection, A: Tensor, D: Tensor, u: Tensor, z: Tensor
+) -> Tensor:
+    """One token, overwriting the state. With heads, it and A and D have an axis for them."""
+    delta, B, C, bias = selection
+    x, delta, z = (part[..., 0].unflatten(1, D.shape) for part in (u, delta, z))
+    bias = None if bias is None else bias.view(D.shape)
+    y = selective_state_update(state, x, delta, A, B[..., 0], C[..., 0], D, z, bias, True)
+    return y.flatten(1)[..., None]
+
+
+def _scan_into_cache(
+    mixer: Any,
+    cache: Any,
+    started: bool,
+    selection: mixing.Selection,
+    A: Tensor,
+    u: Tensor,
+    z: Tensor,
+    sequences: Sequences,
+) -> Tensor:
+    layer, L = cache.layers[mixer.layer_idx], u.shape[2]
+    # A copy, because the cache overwrites its own before backward can read it.
+    h = layer.recurrent_states[0].flatten(1, -2).clone() if started else None
+    singly = getattr(layer, "recurrent_states_to_keep", 0) if _is_recording(mixer, cache) else 0
+    if singly and sequences.offsets is not None:
+        raise ValueError("a cache that records its past must not be given packed sequences")
+    rates, D = A.flatten(0, -2), mixer.D.flatten()
+    if not singly:
+        y, h = mixing.scan_with(selection, rates, D, u, z, h, sequences)
+        cache.update_recurrent_state(h.unflatten(1, A.shape[:-1]), mixer.layer_idx)
+        return y
+
+    # The cache wants the state after each of the last few tokens too.
+    cuts = sorted({0, *range(max(L - singly, 0), L + 1)})
+    outputs, states, (delta, B, C, bias) = [], [], selection
+    for piece in map(slice, cuts, cuts[1:]):
+        real = None if sequences.padding is None else ~sequences.padding.padded[:, piece]
+        part = arrange((len(u), piece.stop - piece.start), u.device, attention_mask=real)
+        chosen = delta[..., piece], B[..., piece], C[..., piece], bias
+        y, h = mixing.scan_with(chosen, rates, D, u[..., piece], z[..., piece], h, part)
+        outputs.append(y)
+        states.append(h.unflatten(1, A.shape[:-1]))
+    cache.update_recurrent_state(states, mixer.layer_idx)
+    return torch.cat(outputs, dim=2)
