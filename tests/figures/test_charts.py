@@ -1,11 +1,13 @@
 """The published measurements are whole, and every chart draws them."""
 
 import json
+import sys
+from types import ModuleType
 
 import pandas as pd
 import pytest
 
-from figures import charts, results, style
+from figures import charts, notebook, results, style
 from figures.measure.case import SUITES
 from figures.measure.scorecard import scorecard
 
@@ -83,3 +85,14 @@ def test_a_series_that_crashed_is_named_and_leaves_no_stray_dot():
     for _, choice in rows.groupby(["dtype", "pass"]):
         absent = everyone - set(choice["implementation"])
         assert {name for name in everyone if name in choice["remark"].str.cat()} == absent
+
+
+@pytest.mark.parametrize("in_colab", [False, True])
+def test_a_chart_needs_the_network_only_in_colab(in_colab, monkeypatch):
+    shown = []
+    monkeypatch.setattr(notebook, "display", shown.append)
+    if in_colab:
+        monkeypatch.setitem(sys.modules, "google.colab", ModuleType("google.colab"))
+    notebook.figure(charts.headline(), "A caption.", "A chart.")
+    assert ("<script" in shown[0].get("text/html", "")) == in_colab
+    assert (notebook.VEGA_LITE in shown[0]) != in_colab
