@@ -85,7 +85,9 @@ def serve(role: str) -> None:
         except KernelError as error:
             outcome = Outcome(faults=[str(error)])
         except Exception as error:
-            outcome = Outcome(faults=[f"In the {role} process: {type(error).__name__}: {error}"])
+            # PyTorch follows a CUDA error with advice that is of no use from another process.
+            reason = str(error).partition("\n")[0] if "CUDA error" in str(error) else error
+            outcome = Outcome(faults=[f"In the {role} process: {type(error).__name__}: {reason}"])
         faulthandler.cancel_dump_traceback_later()
         pickle.dump(outcome, replies)
         replies.flush()
