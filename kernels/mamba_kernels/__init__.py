@@ -6,9 +6,11 @@ from types import ModuleType
 from mamba_kernels.convolution.api import causal_conv1d_fn, causal_conv1d_update
 from mamba_kernels.discretization import discretize
 from mamba_kernels.nn.block import Mamba
+from mamba_kernels.nn.inner import mamba_inner_fn
 from mamba_kernels.norm.api import layer_norm_fn, rms_norm_fn
 from mamba_kernels.scans.api import scan
 from mamba_kernels.selective.api import selective_scan, selective_scan_fn
+from mamba_kernels.selective.reference import selective_scan_ref
 from mamba_kernels.step.api import selective_state_update
 
 __all__ = [
@@ -17,16 +19,18 @@ __all__ = [
     "causal_conv1d_update",
     "discretize",
     "layer_norm_fn",
+    "mamba_inner_fn",
     "rms_norm_fn",
     "scan",
     "selective_scan",
     "selective_scan_fn",
+    "selective_scan_ref",
     "selective_state_update",
 ]
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Import `mamba_kernels.hf` on first use."""
-    if name == "hf":
+    """Import `mamba_kernels.hf` and `mamba_kernels.compat` on first use."""
+    if name in ("hf", "compat"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
