@@ -23,6 +23,7 @@ SUITES = (
     "first_order",
     "tiles",
     "ladder",
+    "inner",
     "model",
     "cpu",
 )

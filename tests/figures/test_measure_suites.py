@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from figures.measure import peers, quick, timer
+from figures.measure import inner, peers, quick, timer
 from figures.measure.error import errors
 from figures.measure.inputs import BOTH, FORWARD, mamba_inputs, one_pass, output_gradient
 from figures.measure.worker import load_cases
@@ -131,3 +131,10 @@ def test_the_quick_benchmark_keeps_to_its_time(monkeypatch, capsys):
     assert len(quick.quick_benchmark(seconds=600, device="cpu")) == 4
     assert quick.quick_benchmark(seconds=0, device="cpu")["pass"].tolist() == [FORWARD]
     assert "1 of 4" in capsys.readouterr().out
+
+
+def test_the_inner_suite_times_the_whole_function_in_each_layout():
+    found = [inner._call("ours", BOTH, (2, 4, 9), layout, "cpu")() for layout in inner.LAYOUTS]
+    for (out, dxz, *dweights), order in zip(found, inner.LAYOUTS.values(), strict=True):
+        assert out.shape == (2, 9, 4) and dxz.permute(order).is_contiguous()
+        assert len(dweights) == 8 and all(gradient.any() for gradient in dweights)
