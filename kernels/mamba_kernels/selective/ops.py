@@ -40,7 +40,7 @@ def _is_one_pass(inputs: Inputs, method: str) -> bool:
     return unread and inputs.A.shape[1] <= MOST_STATES and _fuses(inputs, method)
 
 
-def _saved_shape(inputs: Inputs, method: str) -> tuple[int, ...]:
+def saved_states_shape(inputs: Inputs, method: str) -> tuple[int, ...]:
     return saved_shape(inputs) if _fuses(inputs, method) else chunked.saved_shape(inputs)
 
 
@@ -58,7 +58,11 @@ def _definition(inputs: Inputs, options: Options, wanted: Wanted) -> Tensors:
 def _allocate(inputs: Inputs, options: Options, wanted: Wanted) -> Tensors:
     u, dtype = inputs.u, state_dtype(inputs)
     last_state = u.new_empty(last_state_shape(inputs), dtype=dtype) if wanted.last else None
-    saved = u.new_empty(_saved_shape(inputs, options.method), dtype=dtype) if wanted.save else None
+    saved = (
+        u.new_empty(saved_states_shape(inputs, options.method), dtype=dtype)
+        if wanted.save
+        else None
+    )
     return torch.empty_like(u), last_state, saved
 
 
@@ -122,7 +126,10 @@ def _record_backward(record: Recording, inputs: Inputs, options: Options, given:
     if saved is None:
         return None
     # Hooks and `.data =` can change what autograd has kept.
-    if saved.shape != (expected := _saved_shape(inputs, method)) or dout.shape != inputs.u.shape:
+    if (
+        saved.shape != (expected := saved_states_shape(inputs, method))
+        or dout.shape != inputs.u.shape
+    ):
         raise ValueError(
             f"saved and dout must have shapes {expected} and {tuple(inputs.u.shape)}, as from a "
             f"forward with save=True, got {tuple(saved.shape)} and {tuple(dout.shape)}"

@@ -1,0 +1,151 @@
+"""`mamba_ssm.utils.generation`: decoding any model that takes mamba-ssm's `inference_params`."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mamba_kernels.nn import filters
+from mamba_kernels.nn.checks import check_count
+from mamba_kernels.nn.generation import Sampler
+from mamba_kernels.nn.graphs import replayed
+
+
+@dataclass
+class InferenceParams:
+    """Each layer's state, under its `layer_idx`, and how many tokens have gone into them."""
+
+    max_seqlen: int
+    max_batch_size: int
+    seqlen_offset: int = 0
+    batch_size_offset: int = 0
+    key_value_memory_dict: dict = field(default_factory=dict)
+    lengths_per_sample: Tensor | None = None
+
+    def reset(self, max_seqlen: int, max_batch_size: int) -> None:
+        self.max_seqlen, self.max_batch_size, self.seqlen_offset = max_seqlen, max_batch_size, 0
+        if self.lengths_per_sample is not None:
+            self.lengths_per_sample.zero_()
+
+
+@dataclass
+class Generated:
+    """Read by attribute, name or position, like mamba-ssm's, which is transformers' class."""
+
+    sequences: Tensor  # (batch, prompt + new)
+    scores: tuple[Tensor, ...] | None  # (batch, vocab_size) for each new token
+
+    def __getitem__(self, key: Any) -> Any:
+        return vars(self)[key] if isinstance(key, str) else (self.sequences, self.scores)[key]
+
+
+def sample(
+    logits: Tensor, top_k: int = 1, top_p: float = 0.0, min_p: float = 0.0, temperature: float = 1.0
+) -> Tensor:
+    """(batch, vocab_size) -> (batch,). A filter at 0 is off, and `min_p` needs `top_k=0`."""
+    for name, value in ("top_p", top_p), ("min_p", min_p):
+        if top_k != 1 and not 0 <= value <= 1:
+            raise ValueError(f"{name} must be from 0 to 1, got {value}")
+    if top_k == 1 or temperature == 0:
+        return logits.argmax(-1)
+    if top_k > 0:
+        return Sampler(temperature, top_k, top_p if 0 < top_p < 1 else None, None)(logits)
+    # Left in the vocabulary's order, so that one seed draws mamba-ssm's tokens.
+    sampler, logits = Sampler(temperature, None, None, None), logits.clone()
+    if min_p > 0:
+        return sampler(filters.keep_min_p(logits, min_p))
+    return sampler(filters.keep_top_p(logits, top_p, temperature))
+
+
+@torch.no_grad()
+def decode(
+    input_ids: Tensor,
+    model: Any,
+    max_length: int,
+    top_k: int = 1,
+    top_p: float = 0.0,
+    min_p: float = 0.0,
+    temperature: float = 1.0,
+    repetition_penalty: float = 1.0,
+    eos_token_id: int | None = None,
+    teacher_outputs: Tensor | None = None,
+    vocab_size: int | None = None,
+    cg: bool = False,
+    enable_timing: bool = False,
+    output_scores: bool = False,
+    streamer: Any = None,
+) -> Generated:
+    """Add at least one token, up to `max_length` in all, or until every row gives the end."""
+    max_length = check_count("max_length", max_length)
+    if input_ids.ndim != 2 or input_ids.numel() == 0:
+        raise ValueError(f"input_ids must be (batch, L) tokens, got {tuple(input_ids.shape)}")
+    if not repetition_penalty > 0:
+        raise ValueError(f"repetition_penalty must be above 0, got {repetition_penalty}")
+    if streamer is not None:
+        streamer.put(input_ids.cpu())
+    started, pieces, scores = time.perf_counter(), [input_ids], []
+    cache = InferenceParams(max_length, len(input_ids))
+
+    def read(tokens: Tensor) -> Tensor:
+        offset = cache.seqlen_offset  # A CUDA graph freezes this, but holds no layer that reads it.
+        positions = torch.full_like(tokens, offset, dtype=torch.long) if offset else None
+        output = model(tokens, position_ids=positions, inference_params=cache, num_last_tokens=1)
+        return output.logits[:, -1, :vocab_size]
+
+    replays = max_length - input_ids.shape[1] if cg else 0
+    with replayed(read, model, input_ids.device, replays) as step:
+        logits = read(input_ids)
+        while True:
+            cache.seqlen_offset += pieces[-1].shape[1]
+            if output_scores:
+                scores.append(logits.clone())
+            if repetition_penalty != 1:
+                filters.penalise_repeats(logits, torch.cat(pieces, 1).long(), repetition_penalty)
+            if teacher_outputs is not None and cache.seqlen_offset < teacher_outputs.shape[1]:
+                tokens = teacher_outputs[:, cache.seqlen_offset, None]
+            else:
+                tokens = sample(logits, top_k, top_p, min_p, temperature)[:, None]
+            pieces.append(tokens)
+            if streamer is not None:
+                streamer.put(tokens.cpu())
+            ended = eos_token_id is not None and (tokens == eos_token_id).all()
+            if ended or cache.seqlen_offset + 1 >= max_length:
+                break
+            logits = step(tokens)
+
+    if streamer is not None:
+        streamer.end()
+    if enable_timing:
+        tokens.cpu()  # Waits for the device.
+        print(f"Read the prompt and decoded in {(time.perf_counter() - started) * 1e3:.0f} ms")
+    return Generated(torch.cat(pieces, 1), tuple(scores))
+
+
+class GenerationMixin:
+    def allocate_inference_cache(
+        self, batch_size: int, max_seqlen: int, dtype: torch.dtype | None = None, **keywords: Any
+    ) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define allocate_inference_cache")
+
+    def generate(
+        self,
+        input_ids: Tensor,
+        max_length: int,
+        top_k: int = 1,
+        top_p: float = 0.0,
+        min_p: float = 0.0,
+        temperature: float = 1.0,
+        return_dict_in_generate: bool = False,
+        output_scores: bool = False,
+        **keywords: Any,
+    ) -> Any:
+        """The prompts with their continuations, or a `Generated`. `keywords` go to `decode`."""
+        sampling = top_k, top_p, min_p, temperature
+        result = decode(
+            input_ids, self, max_length, *sampling, output_scores=output_scores, **keywords
+        )
+        if not return_dict_in_generate:
+            return result.sequences
+        return result if output_scores else Generated(result.sequences, None)
