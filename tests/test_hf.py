@@ -185,6 +185,19 @@ def test_packing_with_padding_and_a_cache(model):
         assert_close(logits, torch.stack([expected[0, 2], following]))
 
 
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_compiled_model_reads_padding_and_packing():
+    torch.compiler.reset()
+    model, tokens = transformers_model(num_hidden_layers=1), torch.randint(1, 64, (1, 8))
+    expected, steps = model(tokens[:, 5:]).logits, torch.arange(8)[None]
+    hf.patch()
+    whole = torch.compile(model, backend="eager", fullgraph=True)
+    assert_close(whole(tokens, attention_mask=steps >= 5, use_cache=False).logits[:, 5:], expected)
+    broken = torch.compile(model, backend="eager")
+    assert_close(broken(tokens, position_ids=steps % 5, use_cache=False).logits[:, 5:], expected)
+
+
 def test_hooks_act_on_every_layer(model):
     tokens, doubled = torch.randint(1, 64, (2, 6)), copy.deepcopy(model)
     for ours, theirs in zip(mixers(model), mixers(doubled), strict=True):

@@ -18,7 +18,7 @@ from torch.nn.utils import parametrizations, prune
 import mamba_kernels
 from mamba_kernels.nn import Mamba, MambaLM
 from mamba_kernels.nn.graphs import is_replayable
-from models import small_model, transformers_model
+from models import small_model, stirred, transformers_model
 
 TOKENS = torch.tensor([[4, 9, 17, 5, 22, 8]])
 LAYERS = ["in_proj", "conv1d", "x_proj", "dt_proj", "out_proj"]
@@ -65,6 +65,19 @@ def test_a_pruned_layer_is_never_stale(name):
     loaded, plain = loaded.double(), plain.double()
     assert torch.equal(loaded.generate(TOKENS, 5), plain.generate(TOKENS, 5))
     torch.testing.assert_close(loaded(TOKENS), plain(TOKENS))
+
+
+@torch.no_grad()
+def test_a_step_reads_no_stale_weight_of_the_block_itself():
+    loaded, plain, hidden = Mamba(4), stirred(Mamba(4)), torch.randn(2, 1, 4)
+    for block in (loaded, plain):
+        prune.l1_unstructured(block, "D", 0.5)
+    loaded.load_state_dict(plain.state_dict())
+    prune.remove(plain, "D")
+    found, expected = (x.step(hidden, *x.allocate_inference_cache(2)) for x in (loaded, plain))
+    torch.testing.assert_close(found, expected)
+    with pytest.raises(ValueError, match=r"\(batch, 1, d_model\)"):
+        loaded.step(torch.randn(2, 3, 4), *found[1:])
 
 
 class Doubled(nn.Module):

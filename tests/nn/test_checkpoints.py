@@ -1,14 +1,18 @@
 """Checkpoints: both formats, both directions, interruptions and bad files."""
 
 import hashlib
+import inspect
 import itertools
 import json
 import os
+import re
 import shutil
 import threading
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 import torch
@@ -375,3 +379,9 @@ def test_device_zero_is_the_first_gpu(tmp_path):
     small_model(device=0).save_pretrained(tmp_path)
     loaded = MambaLM.from_pretrained(tmp_path, device=0)
     assert {parameter.device for parameter in loaded.parameters()} == {torch.device("cuda:0")}
+
+
+def test_the_extra_has_all_that_checkpoints_import():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    imported = set(re.findall(r'_extra\("(\w+)', inspect.getsource(storage)))
+    assert "numpy" in imported and imported == set(project["optional-dependencies"]["checkpoints"])

@@ -201,10 +201,10 @@ def test_forward_refuses(bad, message):
         small_model()(**{"input_ids": torch.tensor([[1, 2]]), **bad})
 
 
-def test_padding_and_labels_compile_as_one_graph():
+def test_padding_packing_and_labels_compile_as_one_graph():
     torch.compiler.reset()
     model, tokens = small_model(n_layer=1), torch.randint(64, (2, 9))
-    given = {"attention_mask": tokens > 9, "labels": tokens}
+    given = {"attention_mask": tokens > 9, "seq_idx": tokens // 50, "labels": tokens}
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(tokens, **given).loss, model(tokens, **given).loss)
 

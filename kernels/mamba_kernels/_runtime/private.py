@@ -90,8 +90,8 @@ _GLOBAL_HOOKS = [_find(f"torch.nn.modules.module:_global{x}", True) for x in _HO
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Its own or every module's, or a `forward` that was put in place of its class's."""
-    hooks = _GLOBAL_HOOKS + [getattr(module, x, True) for x in _HOOKS]
-    return "forward" in module.__dict__ or any([bool(x) for x in hooks])
+    own = [getattr(module, x, True) for x in _HOOKS]
+    return "forward" in module.__dict__ or any(own) or any(_GLOBAL_HOOKS)
 
 
 class Module(torch.nn.Module):

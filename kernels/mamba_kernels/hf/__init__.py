@@ -88,9 +88,11 @@ def _replace(owner: object, attribute: str, ours: Callable[..., Any]) -> None:
 
 def _reach_dispatched_models() -> None:
     """With a `device_map`, accelerate bound each module's `forward` when the model was loaded."""
-    classes = {owner: theirs for owner, name, theirs in _originals if name == "forward"}
+    replaced = [(owner, theirs) for owner, name, theirs in _originals if name == "forward"]
+    classes: Any = tuple(owner for owner, _ in replaced)
+    ours = {theirs: vars(owner)["forward"] for owner, theirs in replaced}
     for module in gc.get_objects():
-        if type(type(module)) is type and type(module) in classes:
-            bound = vars(module).get("_old_forward")
-            if getattr(bound, "__func__", None) is classes[type(module)]:
-                module._old_forward = MethodType(type(module).forward, module)
+        if issubclass(type(module), classes):
+            bound = getattr(vars(module).get("_old_forward"), "__func__", None)
+            if bound in ours:
+                module._old_forward = MethodType(ours[bound], module)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from mamba_kernels.convolution.definition import sequence_of_each_step
-from mamba_kernels.nn.checks import is_traced
+from mamba_kernels.nn.checks import is_exporting, is_traced
 from mamba_kernels.nn.sequences import Sequences, arrange
 
 _CACHES = ("cache", "cache_params", "past_key_values")
@@ -24,7 +24,7 @@ def reading_packing(forward: Callable[..., Any], has_attention: bool) -> Callabl
 
     def reading(model: Any, *args: Any, **kwargs: Any) -> Any:
         given = {**dict(zip(names, args, strict=False)), **kwargs}
-        sequences = _find_packing(given)
+        sequences = _find_packing(given, has_attention)
         if sequences is None:
             return forward(model, *args, **kwargs)
         if has_attention:
@@ -35,14 +35,15 @@ def reading_packing(forward: Callable[..., Any], has_attention: bool) -> Callabl
     return reading
 
 
-def _find_packing(given: dict[str, Any]) -> Sequences | None:
+def _find_packing(given: dict[str, Any], has_attention: bool) -> Sequences | None:
     tokens = (
         given.get("input_ids") if given.get("inputs_embeds") is None else given["inputs_embeds"]
     )
     mask, seq_idx, positions = map(given.get, ("attention_mask", "seq_idx", "position_ids"))
     continues = any([given.get(name) is not None for name in _CACHES])
-    if torch.compiler.is_exporting() or (continues and is_traced()):
-        positions = None  # A graph cannot branch on them, and here they are seldom packed.
+    # A whole graph cannot branch on them. `generate` gives a model with attention some, unpacked.
+    if is_exporting() or (has_attention and continues and is_traced()):
+        positions = None
     offsets = given.get("cu_seq_lens_q") if seq_idx is None else None
     if (seq_idx is None and offsets is None and positions is None) or tokens is None:
         return None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mamba_kernels.hf.families import Family
 from mamba_kernels.nn import mixing
-from mamba_kernels.nn.projections import apply, project_down, project_up, widen
+from mamba_kernels.nn.projections import apply, is_autocasting, project_down, project_up, widen
 from mamba_kernels.nn.sequences import Sequences, arrange
 from mamba_kernels.step.api import selective_state_update
 
@@ -54,7 +54,7 @@ def _forward(
         y = _step(cache.layers[mixer.layer_idx].recurrent_states[0], selection, A, D, u, z)
     else:
         y = _scan_into_cache(mixer, cache, started, selection, A, u, z, sequences)
-    return project_down(mixer.out_proj, y.to(hidden_states.dtype))
+    return project_down(mixer.out_proj, y if is_autocasting(y) else y.to(hidden_states.dtype))
 
 
 def _project_up(family: Family, mixer: Any, hidden_states: Tensor) -> tuple[Tensor, ...]:

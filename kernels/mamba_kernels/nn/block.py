@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -167,10 +168,30 @@ class Mamba(private.Module):
         Returns:
             The output and the two states.
         """
-        self._check_input(hidden_states)
+        # Pruning and sharding make the block's own weights ready in hooks, which need a call.
+        if self._is_hooked():
+            states = {self.layer_idx: (conv_state, ssm_state)}
+            cache = SimpleNamespace(seqlen_offset=1, key_value_memory_dict=states)
+            if isinstance(hidden_states, Tensor) and hidden_states.shape[1:2] != (1,):
+                self._check_input(hidden_states, one_step=True)
+            return self(hidden_states, cache, attention_mask=attention_mask), conv_state, ssm_state
+        return self._step(hidden_states, conv_state, ssm_state, attention_mask)
+
+    def _is_hooked(self) -> bool:
+        """Whether hooks would act on a call, which would then come to `_step` by our `forward`."""
+        if not private.has_hooks(self) or "forward" in vars(self):
+            return False
+        return type(self).forward is Mamba.forward and type(self).step is Mamba.step
+
+    def _step(
+        self,
+        hidden_states: Tensor,
+        conv_state: Tensor,
+        ssm_state: Tensor,
+        attention_mask: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        self._check_input(hidden_states, one_step=True)
         batch, device, state = hidden_states.shape[0], hidden_states.device, (conv_state, ssm_state)
-        shape = batch, 1, self.d_model
-        check_shape("hidden_states", hidden_states, shape, "(batch, 1, d_model)")
         self._check_state(state, batch, device, overwritten=True)
         if attention_mask is not None:
             sequences = arrange((batch, 1), device, None, attention_mask, continues=True)
@@ -254,7 +275,7 @@ class Mamba(private.Module):
         return x, out if padding is None else reorder(out, padding.places), h
 
     def _run_cached(self, hidden_states: Tensor, params: Any, sequences: Sequences) -> Tensor:
-        if self.layer_idx is None:
+        if self.layer_idx is None and None not in getattr(params, "key_value_memory_dict", ()):
             raise ValueError("layer_idx must be set to use inference_params, got None")
         cache, started = params.key_value_memory_dict, params.seqlen_offset > 0
         batch, L, _ = hidden_states.shape
@@ -262,7 +283,8 @@ class Mamba(private.Module):
             cache[self.layer_idx] = self.allocate_inference_cache(batch)
         state = tuple(cache[self.layer_idx])
         if started and L == 1 and sequences.padding is None:
-            return self.step(hidden_states, *state)[0]
+            step = self._step if self._is_hooked() else self.step
+            return step(hidden_states, *state)[0]
         self._check_state(state, batch, hidden_states.device, overwritten=True)
         return self._overwrite(hidden_states, state, sequences, started)
 
@@ -275,7 +297,7 @@ class Mamba(private.Module):
             kept.copy_(new)
         return out
 
-    def _check_input(self, hidden_states: Tensor) -> None:
+    def _check_input(self, hidden_states: Tensor, one_step: bool = False) -> None:
         # A wrapper may move or cast the layer's weight, or its input, when it is called.
         weight = self.in_proj.weight if is_bare(self.in_proj) else None
         check_tensor("hidden_states", hidden_states, None if weight is None else weight.device)
@@ -284,6 +306,9 @@ class Mamba(private.Module):
                 f"hidden_states must have shape (batch, L, d_model) with d_model = {self.d_model}, "
                 f"got {tuple(hidden_states.shape)}"
             )
+        if one_step:
+            shape = hidden_states.shape[0], 1, self.d_model
+            check_shape("hidden_states", hidden_states, shape, "(batch, 1, d_model)")
         if weight is None or hidden_states.dtype == weight.dtype or is_autocasting(hidden_states):
             return
         raise TypeError(

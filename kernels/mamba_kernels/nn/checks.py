@@ -47,6 +47,11 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing() or in_transform()
 
 
+def is_exporting() -> bool:
+    """With stand-ins for tensors. PyTorch 2.11's own answer is yes under `torch.compile` too."""
+    return torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+
+
 def check_integers(name: str, value: Any, shape: tuple[int, ...] | None = None) -> None:
     """An integer for each token."""
     if not isinstance(value, Tensor):

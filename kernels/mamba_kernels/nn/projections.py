@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mamba_kernels._runtime.private import has_hooks
+from mamba_kernels.nn.checks import is_exporting
 
 # As PyTorch defines them, whatever is patched in later.
 _LINEAR, _CONVOLUTION = nn.Linear.forward, nn.Conv1d.forward
@@ -26,9 +27,7 @@ def only_runs(module: nn.Module, forward: Callable[..., Any]) -> bool:
 
 def is_plain(weight: Any) -> bool:
     """Not sharded or quantised, as subclasses of Tensor are. Those of `torch.export` stand in."""
-    if type(weight) is nn.Parameter or type(weight) is Tensor:
-        return True
-    return torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    return type(weight) is nn.Parameter or type(weight) is Tensor or is_exporting()
 
 
 def is_bare(layer: nn.Module) -> bool:

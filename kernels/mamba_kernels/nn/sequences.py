@@ -115,7 +115,7 @@ def arrange(
             found = _pack(follows & (position_ids.to(before.device) <= before), device)
     if real is None or real.numel() == 0 or (can_read(real) and real.all()):
         return found
-    padding = _move_padding(real.to(device), found.offsets)
+    padding = _move_padding(real.to(device, non_blocking=True), found.offsets)
     return Sequences(found.cu_seqlens, found.offsets, found.first, found.last, padding)
 
 
@@ -140,7 +140,9 @@ def _pack(begins: Tensor, device: torch.device) -> Sequences:
     if begins.numel() == 0 or (not is_traced() and not begins.any()):
         return WHOLE_ROWS
     begins = F.pad(begins[:, 1:], (1, 0), value=True)
-    cu_seqlens = F.pad(begins.flatten(), (0, 1), value=True).nonzero()[:, 0]
+    # The two ends are added apart, so that a compiler knows of at least one sequence.
+    between = begins.flatten()[1:].nonzero()[:, 0] + 1
+    cu_seqlens = torch.cat([between.new_zeros(1), between, between.new_full((1,), begins.numel())])
     sequence = begins.flatten().cumsum(0).view(begins.shape) - 1
     parts = cu_seqlens.clone(), sequence[:, 0].contiguous(), sequence[:, -1].contiguous()
     offsets, first, last = [part.to(device, non_blocking=True) for part in parts]
@@ -195,6 +197,6 @@ def _check_offsets(cu_seqlens: Tensor, shape: tuple[int, int], device: torch.dev
     check_indices("cu_seqlens", cu_seqlens, device)
     (batch, L), count = shape, cu_seqlens.shape[0]
     if batch != 1:
-        raise ValueError(f"the input must have batch 1 when cu_seqlens packs it, got {batch}")
+        raise ValueError(f"cu_seqlens must come with inputs of batch 1, got batch {batch}")
     if count == 0 or (count == 1 and L != 0):
         raise ValueError(f"cu_seqlens must run from 0 to L = {L}, got only {count} offsets")

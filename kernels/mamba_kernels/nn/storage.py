@@ -184,7 +184,8 @@ def _hub_finder(repository: str, revision: str | None) -> Finder:
             if cached is not None or _extra("huggingface_hub.constants").HF_HUB_OFFLINE:
                 return None  # It said so before, or the cache is all that there is.
             raise ConnectionError(
-                f"{name} of {repository!r} did not come from the Hub: {error.__cause__ or error}"
+                f"{name} of {repository!r} did not come from the Hub (HF_HUB_OFFLINE=1 would use "
+                f"only what is cached): {error.__cause__ or error}"
             ) from error
         except errors.EntryNotFoundError:
             return None
