@@ -6,6 +6,7 @@ import gc
 import pickle
 import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -167,6 +168,20 @@ def test_marks_outlast_new_parameters():
     assert_marked(block)
 
 
+def test_a_model_that_the_first_release_pickled_gains_all_this():
+    model = torch.load(Path(__file__).parents[1] / "released/b0c4c08/model.pt", weights_only=False)
+    tokens = TOKENS % model.vocab_size
+    model.gradient_checkpointing_enable()
+    output = model(tokens, attention_mask=torch.arange(6)[None] != 2, labels=tokens)
+    torch.testing.assert_close(output.logits[:, 3:], model(tokens[:, [0, 1, 3, 4, 5]])[:, 2:])
+    assert torch.equal(model.lm_head(model.backbone(tokens)), model(tokens))
+    blank = copy.deepcopy(model).to("meta").to_empty(device="cpu")
+    blank.reset_parameters()
+    block = blank.backbone.layers[0].mixer
+    assert_marked(block)
+    assert is_tied(blank) and F.softplus(block.dt_proj.bias).max() < 0.101
+
+
 def test_a_deleted_model_is_freed_at_once():
     gc.disable()
     try:
@@ -207,6 +222,16 @@ def test_a_state_that_cannot_be_overwritten_changes_neither(which, spoil):
         block.step(torch.ones(2, 1, 4), *state)
     with pytest.raises(ValueError, match=message):
         block(torch.ones(2, 3, 4), cache)
+    assert all(tensor.eq(1).all() for tensor in state)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_that_raises_changes_no_state(name):
+    block, state = Mamba(4), (torch.ones(2, 8, 4), torch.ones(2, 8, 16))
+    getattr(block, name).register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        block.step(torch.ones(2, 1, 4), *state)
     assert all(tensor.eq(1).all() for tensor in state)
 
 

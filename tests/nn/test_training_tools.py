@@ -80,6 +80,15 @@ def test_the_trainer_takes_the_steps_of_a_plain_loop(tmp_path, way):
     assert repr(model).startswith("MambaLM(")
 
 
+def test_the_trainer_in_mixed_precision(tmp_path):
+    model = small_model()
+    before, expected = model(TOKENS), train_plainly(copy.deepcopy(model), 2)(TOKENS)
+    trainer_for(model, tmp_path, bf16=True).train()
+    assert relative_error(model(TOKENS), expected) < 0.15 * relative_error(before, expected)
+    greedy = model.generate(TOKENS, 1)  # accelerate has wrapped `forward`, and leaves it so.
+    assert greedy[0, -1] == model(TOKENS)[0, -1].argmax() and model.generate(TOKENS, 3).numel() == 9
+
+
 def test_the_trainer_evaluates_and_resumes(tmp_path):
     transformers, model = pytest.importorskip("transformers"), small_model()
     tokenizers = pytest.importorskip("tokenizers")

@@ -1,7 +1,6 @@
 """The Mamba block: project up, convolve, select, scan, gate, project down."""
 
 import math
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +12,7 @@ from mamba_kernels._runtime.checks import check_choice, check_shape, check_tenso
 from mamba_kernels.nn import mixing, recompute
 from mamba_kernels.nn.checks import check_count, check_number, check_overwritable
 from mamba_kernels.nn.initialisation import initialise, on_reset, start_delta, start_rates
+from mamba_kernels.nn.marks import Marked
 from mamba_kernels.nn.projections import is_autocasting, is_bare, project_down, project_up, widen
 from mamba_kernels.nn.sequences import Sequences, arrange, reorder
 from mamba_kernels.step.api import selective_state_update
@@ -20,7 +20,7 @@ from mamba_kernels.step.api import selective_state_update
 State = tuple[Tensor, Tensor]  # (sequences, d_inner, d_conv) and (sequences, d_inner, d_state)
 
 
-class Mamba(private.Module):
+class Mamba(Marked):
     """The Mamba block, with the arguments, parameter names and initialisation of mamba-ssm's.
 
     Args:
@@ -44,7 +44,6 @@ class Mamba(private.Module):
         dtype: Their dtype, except that `A_log` and `D` have at least single precision.
     """
 
-    # Training code written for mamba-ssm looks for these marks on the parameters.
     MARKS = {"A_log": "_no_weight_decay", "D": "_no_weight_decay", "dt_proj.bias": "_no_reinit"}
 
     def __init__(
@@ -198,6 +197,15 @@ class Mamba(private.Module):
             if sequences.padding is not None:
                 return self._overwrite(hidden_states, state, sequences, True), *state
 
+        later = [getattr(self, name, None) for name in ("x_proj", "dt_proj", "out_proj")]
+        if not torch.is_grad_enabled() and all([x is not None and is_bare(x) for x in later]):
+            return self._advance(hidden_states, *state), *state
+        # Autograd or a hook may yet refuse, so neither state changes until the output is there.
+        after = conv_state.clone(), ssm_state.clone()
+        out = self._advance(hidden_states, *after)
+        return out, conv_state.copy_(after[0]), ssm_state.copy_(after[1])
+
+    def _advance(self, hidden_states: Tensor, conv_state: Tensor, ssm_state: Tensor) -> Tensor:
         x, z = self.in_proj(hidden_states).transpose(1, 2).chunk(2, dim=1)
         u = mixing.convolve_step(self.conv1d, x, conv_state)
         delta, B, C, delta_bias = self._select(u)
@@ -205,7 +213,7 @@ class Mamba(private.Module):
         out = selective_state_update(
             ssm_state, u, delta, self._A(), B, C, self.D, z, delta_bias, dt_softplus=True
         )
-        return self.out_proj(out.unsqueeze(1)), conv_state, ssm_state
+        return self.out_proj(out.unsqueeze(1))
 
     def allocate_inference_cache(
         self, batch_size: int, max_seqlen: int = 0, dtype: torch.dtype | None = None, **_: Any
@@ -266,11 +274,9 @@ class Mamba(private.Module):
         elif is_bare(self.in_proj):  # The input is a quarter of the size of x and z.
             x, z = project_up(self.in_proj, reorder(hidden_states, padding.sources))
         else:
-            x, z = project_up(self.in_proj, hidden_states)
-            x, z = (
-                reorder(x.transpose(1, 2), padding.sources).transpose(1, 2),
-                reorder(z.transpose(1, 2), padding.sources).transpose(1, 2),
-            )
+            x, z = [
+                reorder(y.mT, padding.sources).mT for y in project_up(self.in_proj, hidden_states)
+            ]
         out, h = recompute.run(self._branch(), self.out_proj, x, z, history, h0, sequences)
         return x, out if padding is None else reorder(out, padding.places), h
 
@@ -330,44 +336,11 @@ class Mamba(private.Module):
             if overwritten:
                 check_overwritable(name, tensor)
 
-    # PyTorch makes parameters anew, without their marks, when it copies, moves, loads or shards.
-
-    def _keep_marks(self) -> None:
-        self._keeps_marks = True
-        self.register_load_state_dict_post_hook(_mark)
-        _mark(self)
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_keeps_marks" not in state:  # Pickled by version 0.1.0, or by mamba-ssm.
             self._keep_marks()
             on_reset(getattr(self, "dt_proj", None), start_delta)
-        _mark(self)
-
-    def around_conversion(self, convert: Callable[[], object]) -> None:
-        convert()
-        _mark(self)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in self.MARKS and isinstance(value, nn.Parameter):
-            value = self._fit_to_shard(value)
-            setattr(value, self.MARKS[name], True)
-        super().__setattr__(name, value)
-
-    def _fit_to_shard(self, parameter: nn.Parameter) -> nn.Parameter:
-        """FSDP2 trains a group in one dtype, so as it shards A_log and D they take the block's."""
-        if not (hasattr(parameter, "full_tensor") and parameter.requires_grad):
-            return parameter
-        others = [p for p in self.conv1d.parameters() if hasattr(p, "full_tensor")]
-        if not others or not others[0].requires_grad or others[0].dtype == parameter.dtype:
-            return parameter
-        return nn.Parameter(parameter.detach().to(others[0].dtype))
-
-
-def _mark(block: Mamba, *_: object) -> None:
-    for name, parameter in block.named_parameters():
-        if name in block.MARKS:
-            setattr(parameter, block.MARKS[name], True)
 
 
 def _as_written(name: str, value: float) -> float:

@@ -171,6 +171,8 @@ def _read_mask(mask: Any, shape: tuple[int, int], device: torch.device, continue
     _check_device("attention_mask", mask, device)
     if continues and mask.ndim == 2 and mask.shape[1] > shape[1]:
         mask = mask[:, mask.shape[1] - shape[1] :]
+    if mask.shape == (1, shape[1]):
+        mask = mask.expand(shape)
     if mask.shape != shape:
         raise ValueError(
             f"attention_mask must have shape (batch, L) = {tuple(shape)}, got {tuple(mask.shape)}"
