@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from figures.measure import peers, timer
 from figures.measure.case import Case, Row
 from mamba_kernels import hf
-from mamba_kernels.nn import Mamba, MambaLM, block, configs, recompute
+from mamba_kernels.nn import Mamba, MambaLM, configs, mixing, recompute
 from mamba_kernels.selective.inputs import Gradients, Inputs
 
 PLAIN, GRAPH = ", no recomputation", ", CUDA graph"
@@ -151,10 +151,12 @@ def decode(name: str, size: Size, shape: tuple[int, int], device: str) -> Row:
 
 def _as_transformers(model: MambaLM, device: str) -> nn.Module:
     transformers = importlib.import_module("transformers")
-    config = transformers.MambaConfig.from_dict({**configs.from_model(model), "use_cache": False})
+    weights = model.state_dict()
+    settings = configs.from_model(model, weights, tied=True)
+    config = transformers.MambaConfig.from_dict({**settings, "use_cache": False})
     with torch.device(device):
         theirs = transformers.MambaForCausalLM(config)
-    theirs.load_state_dict(model.state_dict())
+    theirs.load_state_dict(weights)
     return theirs.train()
 
 
@@ -164,7 +166,7 @@ def _scan_of(name: str) -> Iterator[None]:
         if name.startswith("mamba-ssm"):
             swapped = {"scan_forward": _peer_forward, "scan_backward": _peer_backward}
             stack.enter_context(mock.patch.multiple(recompute, **swapped))  # type: ignore[call-overload]
-            stack.enter_context(mock.patch.object(block, "selective_scan", _peer_scan))
+            stack.enter_context(mock.patch.object(mixing, "selective_scan", _peer_scan))
         elif name == "transformers, patched":
             hf.patch()
             stack.callback(hf.unpatch)
@@ -181,10 +183,10 @@ def _peer_forward(inputs: Inputs) -> tuple[Tensor, ...]:
 
 
 def _peer_backward(
-    inputs: Inputs, saved: tuple[Tensor, ...], dout: Tensor, _: Tensor
+    inputs: Inputs, saved: tuple[Tensor, ...], dout: Tensor, _: Tensor, again: bool
 ) -> tuple[Gradients, Tensor]:
     extension = importlib.import_module("selective_scan_cuda")
     du, ddelta, dA, dB, dC, dD, dbias, dz, out = extension.bwd(
-        *inputs[:8], dout, *saved, None, True, True
+        *inputs[:8], dout, *saved, None, True, again
     )
     return Gradients(du, ddelta, dA, dB, dC, dD, dz, dbias, None), out
