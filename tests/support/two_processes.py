@@ -69,6 +69,10 @@ def check(way, folder, mesh):
     greedy = model.generate(tokens, 5)
     if way != "mixed":  # There the saved weights are more precise than those that compute.
         assert torch.equal(greedy, loaded.generate(tokens, 5)), way
+    if exact:  # The ranks read different numbers of prompts, and the first stops at once.
+        prompts, end = list(tokens[: 1 + 2 * rank]), int(greedy[0, 9])
+        found, wanted = (x.generate(prompts, 5, eos_token_id=end) for x in (model, loaded))
+        assert len(found[0]) == (10, 14)[rank] and all(map(torch.equal, found, wanted)), way
 
 
 def check_deferred(mesh):

@@ -11,7 +11,10 @@ from torch import Tensor
 from mamba_kernels.nn.block import State
 from mamba_kernels.nn.checks import check_count, check_number
 from mamba_kernels.nn.graphs import Step, replayed
+from mamba_kernels.nn.ranks import in_step
 from mamba_kernels.nn.sequences import arrange
+
+Prompt = tuple[Tensor, Tensor | None]  # (rows, L), and its mask if it has padding
 
 PROMPT_PIECE = 2048  # tokens read at once
 FIRST_ROOM = 256  # for new tokens, where an end token may come before the limit
@@ -67,17 +70,14 @@ def generate(
     limit = check_count("max_new_tokens", max_new_tokens, least=0)
     ends = _check_ends(eos_token_id, model.vocab_size)
     prompts = _check_prompts(model, input_ids, attention_mask)
-    all_logits, states = zip(*(_read_prompt(model, *prompt) for prompt in prompts), strict=True)
-    logits = torch.cat(all_logits)
-    state = [
-        (torch.cat([conv for conv, _ in layer]), torch.cat([ssm for _, ssm in layer]))
-        for layer in zip(*states, strict=True)
-    ]
-    del states
-
+    steps_in_place = model._can_step()
     with contextlib.ExitStack() as stack:
-        step: Step = functools.partial(_step_by_calling, model, state)
-        if model._can_step():
+        call = model
+        if not steps_in_place:  # FSDP2 hooks the root, so a sharded model comes here.
+            call = stack.enter_context(in_step(model, prompts[0][0][:1, :1]))
+        logits, state = _read_prompts(call, prompts)
+        step: Step = functools.partial(_step_by_calling, call, state)
+        if steps_in_place:
             step = functools.partial(model._step, state=state)
             if cuda_graph:
                 step = stack.enter_context(replayed(step, model, logits.device, limit))
@@ -127,8 +127,7 @@ def _check_ends(eos_token_id: Any, vocab_size: int) -> list[int]:
     return ends
 
 
-def _check_prompts(model: Any, input_ids: Any, mask: Any) -> list[tuple[Tensor, Tensor | None]]:
-    """The prompts as batches, each (rows, L), with a mask if they have padding."""
+def _check_prompts(model: Any, input_ids: Any, mask: Any) -> list[Prompt]:
     prompts = [input_ids]
     if isinstance(input_ids, (list, tuple)):
         if not input_ids or not all(isinstance(p, Tensor) and p.ndim == 1 for p in input_ids):
@@ -146,7 +145,7 @@ def _check_prompts(model: Any, input_ids: Any, mask: Any) -> list[tuple[Tensor, 
     return [_pad_on_the_left(input_ids, mask)]
 
 
-def _pad_on_the_left(prompt: Tensor, mask: Any) -> tuple[Tensor, Tensor | None]:
+def _pad_on_the_left(prompt: Tensor, mask: Any) -> Prompt:
     """So that the last position's logits are those of every row's last token."""
     batch, L = prompt.shape
     mask = mask.cpu() if isinstance(mask, Tensor) else mask
@@ -158,6 +157,15 @@ def _pad_on_the_left(prompt: Tensor, mask: Any) -> tuple[Tensor, Tensor | None]:
         raise ValueError(f"attention_mask must leave each prompt a token, got none in row {row}")
     real, order = (~padding.padded).to(prompt.device).sort(stable=True)
     return prompt.gather(1, order), real
+
+
+def _read_prompts(model: Any, prompts: list[Prompt]) -> tuple[Tensor, list[State]]:
+    """The last logits and the state, with a row for each row of each prompt."""
+    logits, states = zip(*(_read_prompt(model, *prompt) for prompt in prompts), strict=True)
+    return torch.cat(logits), [
+        (torch.cat([conv for conv, _ in layer]), torch.cat([ssm for _, ssm in layer]))
+        for layer in zip(*states, strict=True)
+    ]
 
 
 def _read_prompt(model: Any, prompt: Tensor, mask: Tensor | None) -> tuple[Tensor, list[State]]:
