@@ -183,6 +183,7 @@ def test_checkpoints_pass_between_this_model_and_ours(tmp_path):
     from mamba_ssm.utils.hf import load_config_hf, load_state_dict_hf
 
     model = stirred(small(ssm_cfg={"d_state": 3}))
+    model.config.use_cache = False  # as transformers' Trainer leaves it
     model.save_pretrained(tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {"config.json", "pytorch_model.bin"}
     assert load_config_hf(tmp_path) == vars(model.config)

@@ -137,6 +137,12 @@ def test_transforms_and_the_compiler():
 
     (expected,) = torch.autograd.grad(loss(xz), xz)
     torch.testing.assert_close(torch.vmap(torch.func.grad(loss))(xz[:, None])[:, 0], expected)
+    tangent = torch.randn_like(xz)
+    torch.testing.assert_close(
+        torch.func.jvp(loss, (xz,), (tangent,))[1], (expected * tangent).sum(), rtol=1e-4, atol=1e-4
+    )
+    on_meta = map_tensors(lambda x: x.to("meta"), arguments | {"xz": xz})
+    assert mamba_inner_fn(**on_meta).shape == (2, 11, 5)
     compiled = torch.compile(loss, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(torch.autograd.grad(compiled(xz), xz)[0], expected)
 

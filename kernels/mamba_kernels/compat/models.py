@@ -238,6 +238,7 @@ class MambaLMHeadModel(nn.Module, GenerationMixin):
     ) -> Self:
         """Load a checkpoint in mamba-ssm's format, from a folder or the Hugging Face Hub."""
         settings = checkpoints.load_config_hf(pretrained_model_name)
+        settings.pop("use_cache", None)  # transformers' Trainer adds it to any model's config.
         if unknown := sorted(settings.keys() - vars(MambaConfig()).keys()):
             raise ValueError(
                 f"config.json must be in mamba-ssm's format, but has {', '.join(unknown[:3])}: "
