@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from mamba_kernels import selective_scan
 from mamba_kernels._runtime import plans, private, recording
 from mamba_kernels._runtime.devices import Card
-from mamba_kernels._runtime.playback import Playback
+from mamba_kernels._runtime.playback import playback
 from mamba_kernels._runtime.recording import Recording, play
 from reference import draw
 
@@ -200,8 +200,8 @@ def test_compiled_kernels_get_each_tensors_address_in_its_place(arguments, share
             patch.delenv("PYTORCH_NO_CUDA_MEMORY_CACHING", raising=False)
         else:
             patch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
-        parts = record.on_addresses([kernel], [None, 5])  # The sixth tensor is the result.
-        nothing, result = Playback(*parts, [], None)((x, None))
+        script = record.script([None, names["result"]])
+        nothing, result = playback(script, [kernel])((x, None))
 
     ((received, contents),) = calls
     addresses = dict(zip(order, received[9], strict=True))

@@ -58,10 +58,11 @@ def pretend(card):
 
     def finish_without_launching(record, results):
         tried.clear()
-        if (playback := finish(record, results)) is None:
+        script = record.script(results)
+        if finish(record, results) is None:
             return None
         kernels.extend(kernel for kernel in dict.fromkeys(tried) if kernel not in kernels)
-        return playback._replace(start=lambda tensors: None)
+        return recording.playback(script._replace(launches=[]), None)
 
     with (
         mock.patch.object(type(driver), "active", stand_in),

@@ -7,9 +7,9 @@ through `torch.ops.mamba_kernels`, where compilers and transforms see it as one 
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import Any, Generic, ParamSpec
 
 import torch
@@ -58,6 +58,7 @@ class Operator(Generic[P]):
         self.pick_kept = picker([(*tensors, *self.results).index(name) for name in self.keeps])
         self.save = options.index("save") if "save" in options else None
         self._written = tensors.index(self.mutates) if self.mutates else None
+        self._planner = self._plan  # One object, which is quick to compare in every call.
         self._node: Any = type(self.name, (_Node,), {})  # Its name shows in `grad_fn`.
 
         _LIBRARY.define(self.name + schema.text, tags=_TAGS)
@@ -79,14 +80,14 @@ class Operator(Generic[P]):
     def __call__(self, *arguments: P.args, **_: P.kwargs) -> Tensors:
         schema = self.schema
         if not is_watched():
-            flat = schema.flatten(arguments)
+            flat = schema.flatten_eagerly(arguments)
             tensors, options = schema.tensors(flat), schema.options(flat)
             if not (torch.is_grad_enabled() and any_requires_grad(*tensors)):
-                if run := shortcut(self._plan, tensors, options):
+                if run := shortcut(self._planner, tensors, options):
                     return run(tensors)
             elif self.backward:
-                options = self._saving(options)
-                if run := shortcut(self._plan, tensors, options):
+                saving = self._saving(options)
+                if run := shortcut(self._planner, tensors, saving):
                     return self._node.apply((self, run, options), *tensors)
 
         standard = self._checked(arguments)
@@ -99,21 +100,21 @@ class Operator(Generic[P]):
         """The results for real tensors, which autograd does not follow."""
         flat = self.schema.flatten(arguments)
         tensors = self.schema.tensors(flat)
-        return plan_for(self._plan, tensors, self.schema.options(flat))(tensors)
+        return plan_for(self._planner, tensors, self.schema.options(flat))(tensors)
 
     def _plan(self, tensors: Tensors, options: tuple) -> Run:
         def arguments(tensors: Tensors) -> tuple:
             return self.schema.nest(self.schema.join(tensors, options))
 
         standard = self.schema.tensors(self.schema.flatten(self._checked(arguments(tensors))))
-        playback: Any = record_pass(
-            lambda each: self.record(each, *arguments(each.inputs)), tensors
-        )
+        playback = record_pass(lambda each: self.record(each, *arguments(each.inputs)), tensors)
         if playback is None:
             run = self.run or self._laid_out
             if all(x is y for x, y in zip(standard, tensors, strict=True)):
-                return lambda tensors: _without_autocast(run, *arguments(tensors))
-            return lambda tensors: _without_autocast(run, *self._checked(arguments(tensors)))
+                return lambda tensors: _without_autocast(tensors[0], run, arguments(tensors))
+            return lambda tensors: _without_autocast(
+                tensors[0], run, self._checked(arguments(tensors))
+            )
         if (written := self._written) is None:
             return playback
 
@@ -127,7 +128,7 @@ class Operator(Generic[P]):
         return self.check(*arguments) if self.check else arguments
 
     def _defined(self, *arguments: Any) -> Tensors:
-        return _without_autocast(self.definition, *arguments)
+        return _without_autocast(arguments[0], self.definition, arguments)
 
     def _laid_out(self, *arguments: Any) -> Tensors:
         pairs = zip(self.allocate(*arguments), self.definition(*arguments), strict=True)  # type: ignore[call-arg]
@@ -146,7 +147,7 @@ class Operator(Generic[P]):
             return _dense(self._defined(*schema.nest(flat)))
         if private.in_forward_mode() and any(tangent(x) is not None for x in tensors):
             rule = self.forward_mode or self.definition
-            return _dense(_without_autocast(rule, *schema.nest(flat)))
+            return _dense(_without_autocast(flat[0], rule, schema.nest(flat)))
         if not (torch.is_grad_enabled() and any_requires_grad(*tensors)):
             return self.op.redispatch(below, *flat)
         in_transform = private.in_transform()
@@ -161,10 +162,10 @@ class Operator(Generic[P]):
         if in_transform:
             with private.allow_function():
                 modes = partial(_with_modes, private.forward_mode_enabled(), run)
-                results = self._node.apply((self, modes, saving), *tensors)
+                results = self._node.apply((self, modes, options), *tensors)
         else:
-            results = self._node.apply((self, run, saving), *tensors)
-        return _dense(results if saving == options else (*results[:-1], None))
+            results = self._node.apply((self, run, options), *tensors)
+        return _dense(results)
 
     def _vmap(self, info: Any, axes: tuple, *flat: Any) -> Any:
         assert self.batched
@@ -186,21 +187,30 @@ class _Node(private.Function):
             ctx.were_real = [x is None or not x.is_complex() for x in tensors]
         ctx.save_for_backward(*operator.pick_kept(tensors + results))
         ctx.set_materialize_grads(False)
-        if operator.save is not None:
-            ctx.mark_non_differentiable(results[-1])
+        if operator.save is None:
+            return results
+        if not options[operator.save]:
+            return *results[:-1], None
+        ctx.mark_non_differentiable(results[-1])
         return results
 
     @staticmethod
     def backward(ctx: Any, *dresults: Any) -> tuple:
-        needed = ctx.needs_input_grad[1:]
-        gradients = [None] * len(needed)
-        if given := [x for x in dresults if x is not None]:
-            with _no_autocast(given[0]):
-                found = ctx.operator.backward(ctx.saved_tensors, ctx.options, needed, *dresults)
-            real = ctx.were_real
-            for i, gradient in enumerate(found):
-                if needed[i]:
-                    gradients[i] = gradient.real if real and real[i] else gradient
+        needed, real = ctx.needs_input_grad[1:], ctx.were_real
+        given = (
+            dresults[0]
+            if dresults[0] is not None
+            else next(filter(torch.is_tensor, dresults), None)
+        )
+        if given is None:
+            return (None,) * (1 + len(needed))
+        arguments = ctx.saved_tensors, ctx.options, needed, *dresults
+        found = _without_autocast(given, ctx.operator.backward, arguments)
+        gradients = [x if wanted else None for x, wanted in zip_longest(found, needed)]
+        if real:
+            gradients = [
+                x.real if r and x is not None else x for x, r in zip(gradients, real, strict=True)
+            ]
         return None, *gradients
 
 
@@ -220,17 +230,14 @@ def _with_modes(forward_mode: bool, run: Run, tensors: Tensors) -> Tensors:
         return run(tensors)
 
 
-def _no_autocast(x: torch.Tensor) -> AbstractContextManager:
-    """Operators choose their own precision."""
-    kind = "cuda" if x.is_cuda else x.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind):
-        return torch.autocast(kind, enabled=False)
-    return nullcontext()
-
-
-def _without_autocast(function: Callable[..., Tensors], first: Any, *rest: Any) -> Tensors:
-    with _no_autocast(first[0] if isinstance(first, tuple) else first):
-        return function(first, *rest)
+def _without_autocast(like: Any, function: Callable[..., Tensors], arguments: tuple) -> Tensors:
+    """Operators choose their own precision. `like` is a tensor, or a tuple that starts with one."""
+    x = like[0] if isinstance(like, tuple) else like
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
+        return function(*arguments)
+    with torch.autocast(kind, enabled=False):
+        return function(*arguments)
 
 
 def _dense(results: Sequence[Any]) -> Any:

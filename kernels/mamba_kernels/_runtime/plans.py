@@ -1,12 +1,13 @@
 """Remembers what to do for each `signature` of a call, so that it is checked and planned once."""
 
 from collections.abc import Callable, Hashable, Sequence
+from math import gcd
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mamba_kernels._runtime.private import TensorGuards
+from mamba_kernels._runtime.private import TensorGuards, is_deterministic
 
 Tensors = Sequence[Any]  # Each a tensor or None.
 Run = Callable[[Tensors], Sequence[Any]]
@@ -15,7 +16,6 @@ Planner = Callable[[Tensors, tuple], Run]  # Takes a call's tensors and its opti
 MOST_PLANS = 4096  # Past this, all are forgotten, and made again as they are needed.
 MOST_GUARDS = 4  # For calls that differ only in strides, dtypes or the like.
 _PLAIN_TYPES = frozenset([Tensor, torch.nn.Parameter, type(None)])
-_is_deterministic = torch.are_deterministic_algorithms_enabled
 
 remembered: dict[Hashable, Any] = {}
 forget = remembered.clear
@@ -30,7 +30,7 @@ def signature(tensors: Tensors) -> tuple[Any, ...]:
 
 
 def plan_for(planner: Planner, tensors: Tensors, options: tuple) -> Run:
-    key = planner, options, _is_deterministic(), signature(tensors)
+    key = planner, options, is_deterministic(), signature(tensors)
     run = remembered.get(key)
     if run is None:
         run = planner(tensors, options)
@@ -49,15 +49,16 @@ def shortcut(planner: Planner, tensors: Tensors, options: tuple) -> Run | None:
     # signature. They compare all of it, and more, except the alignment.
     present = [x for x in tensors if x is not None]
     try:
-        alignments = [x.data_ptr() % 16 for x in present]
-        key = planner, options, _is_deterministic(), types, present[0].shape, *alignments
+        addresses = [*map(Tensor.data_ptr, present)]
+        alignments = gcd(16, *addresses) == 16 or tuple([x % 16 for x in addresses])
+        key = planner, options, is_deterministic(), types, present[0].shape, alignments
     except RuntimeError:  # Sparse, nested or batched: no address, or no shape.
         return None
     for guards, run in remembered.get(key, ()):
         if guards.check(*present):
             return run
 
-    if any(x.is_neg() or x.is_conj() or not x.data_ptr() for x in present):
+    if 0 in addresses or any(x.is_neg() or x.is_conj() for x in present):
         return None  # The memory of such a tensor does not hold its values.
     run = plan_for(planner, tensors, options)
     if TensorGuards:

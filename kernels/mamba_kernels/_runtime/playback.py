@@ -1,14 +1,32 @@
-"""Plays a `Recording` back: allocates its tensors, and starts its kernels."""
+"""Turns a `Recording` into a function that allocates its tensors and starts its kernels.
 
-from collections.abc import Callable, Iterable
+Walking the recording in every call would take the host as long as the launches do. So it is
+written out once as straight-line Python, as `torch.compile` does, such as:
+
+    def play(inputs):
+        t0, t1, = inputs
+        t2 = c[0]()
+        p0 = t0.data_ptr()
+        ...
+        c[1](stream, ((p0, c[2],), p2,))
+        return [t2]
+
+Every other value is one of the constants `c`, so the text holds only names and numbers of ours.
+"""
+
+import functools
+import os
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mamba_kernels._runtime import private
-from mamba_kernels._runtime.plans import Tensors
-from mamba_kernels._runtime.schema import picker
+from mamba_kernels._runtime.plans import Run
+from mamba_kernels._runtime.sizes import ceil_div
+
+ALIGNMENT = 512  # Bytes, as PyTorch's own allocations have.
 
 
 class Slot(NamedTuple):
@@ -25,93 +43,89 @@ class Launch(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Makes the next tensor, from nothing or from an earlier one."""
+    """Makes a tensor, from nothing or from an earlier one."""
 
     make: Callable[..., Tensor]
     source: int | None = None
+    nbytes: int = 0
 
 
-class Playback(NamedTuple):
-    """Call it on inputs with the signature that was recorded. Its tensors come after those."""
+class Script(NamedTuple):
+    """What a recording comes to. Tensors are numbered from the inputs on."""
 
-    steps: list[Step]
-    start: Callable[[list[Any]], None]
-    results: list[int | None]
-    finishes: list[tuple[int, Callable[[Tensor], Tensor]]]  # For the results at these places.
-    gpu: int | None
-
-    def __call__(self, inputs: Tensors, /) -> list[Any]:
-        steps, start, results, finishes, gpu = self
-        if gpu is not None and gpu != private.current_gpu():
-            with torch.cuda.device(gpu):
-                return self(inputs)
-        tensors = list(inputs)
-        for make, source in steps:
-            tensors.append(make() if source is None else make(tensors[source]))
-        start(tensors)
-        found: list[Any] = [None if number is None else tensors[number] for number in results]
-        for place, finish in finishes:
-            found[place] = finish(found[place])
-        return found
+    device: torch.device
+    inputs: int
+    steps: dict[int, Step]  # By the number of the tensor that each makes.
+    launches: list[Launch]
+    results: list[tuple[int | None, Callable[[Tensor], Tensor] | None]]  # And how to finish each.
 
 
-class Starter:
-    """Starts compiled kernels on bare addresses, which Triton takes without inspecting them.
+def playback(script: Script, compiled: list[Any] | None) -> Run:
+    """With `compiled` kernels, on bare addresses, which Triton takes without inspecting them."""
+    constants: list[Any] = []
+    used: set[int] = set()
 
-    A call's values are its tensors' addresses; then those at `offsets` into the last tensor; then
-    constants, and the tuples that hold addresses, which are picked from earlier values.
-    """
+    def constant(value: Any) -> str:
+        constants.append(value)
+        return f"c[{len(constants) - 1}]"
 
-    def __init__(
-        self,
-        launches: list[Launch],
-        kernels: list[Any],
-        places: dict[int, int],
-        offsets: list[int],
-        gpu: int,
-    ) -> None:
-        """`places` says where each slot's address is among the values."""
-        self._places, self._offsets, self._gpu = places, offsets, gpu
-        self._rest: list[Any] = []
-        self._tuples: list[tuple[int, Callable[[list[Any]], Any]]] = []
-        self._launches = [
-            (private.bare_launch(kernel, launch.grid), self._place(launch.arguments))
-            for kernel, launch in zip(kernels, launches, strict=True)
-        ]
-
-    def _place(self, x: Any) -> int:
+    def spell(x: Any) -> str:
         if isinstance(x, Slot):
-            return self._places[x.number]
-        parts = [self._place(part) for part in x] if _holds_slot(x) else []
-        place = len(self._places) + len(self._rest)
-        self._rest.append(x)
-        if parts:
-            self._tuples.append((place, picker(parts)))
-        return place
+            used.add(x.number)
+            return f"{'p' if compiled else 't'}{x.number}"
+        if not _holds_slot(x):
+            return constant(x)
+        parts = f"({', '.join(map(spell, x))},)"
+        return constant(x._make) + f"({parts})" if not compiled and hasattr(x, "_make") else parts
 
-    def __call__(self, tensors: list[Any]) -> None:
-        values: list[Any] = [None if x is None else x.data_ptr() for x in tensors]
-        block = values[-1]
-        for offset in self._offsets:
-            values.append(block + offset)
-        values += self._rest
-        for place, pick in self._tuples:
-            values[place] = pick(values)
-        stream = private.current_stream(self._gpu)
-        for launch, place in self._launches:
-            launch(stream, values[place])
+    launches, gpu = [], script.device.index if script.device.type == "cuda" else None
+    for index, (kernel, grid, arguments, options) in enumerate(script.launches):
+        if compiled:
+            start = constant(private.bare_launch(compiled[index], grid))
+            launches.append(f"{start}(stream, {spell(arguments)})")
+        else:
+            launches.append(f"{constant(kernel[grid])}(*{spell(arguments)}, **{constant(options)})")
+
+    # Tensors that only compiled kernels touch are carved from one allocation.
+    exposed = {n for n, _ in script.results} | {step.source for step in script.steps.values()}
+    carve = compiled and "PYTORCH_NO_CUDA_MEMORY_CACHING" not in os.environ  # For memory checkers.
+    lines, offsets, size = ["".join(f"t{n}, " for n in range(script.inputs)) + "= inputs"], {}, 0
+    for n, (make, source, nbytes) in script.steps.items():
+        if carve and source is None and n not in exposed:
+            offsets[n], size = size, size + ceil_div(nbytes, ALIGNMENT) * ALIGNMENT
+        else:
+            lines.append(f"t{n} = {constant(make)}({'' if source is None else f't{source}'})")
+    if offsets:
+        block = constant(allocation((size,), (1,), torch.uint8, script.device))
+        lines.append(f"block = {block}(); base = block.data_ptr()")
+    if compiled:
+        lines.append(f"stream = {constant(private.current_stream)}({gpu})")
+        for n in sorted(used):
+            address = f"base + {constant(offsets[n])}" if n in offsets else f"t{n}.data_ptr()"
+            lines.append(f"p{n} = {address}")
+    if gpu is not None:  # Triton launches on the current GPU, wherever the tensors are.
+        lines[:0] = [f"if {constant(private.current_gpu)}() != {gpu}:"]
+        lines[1:1] = [f"    with {constant(torch.cuda.device)}({gpu}): return play(inputs)"]
+    results = [
+        f"{constant(f)}(t{n})" if f else "None" if n is None else f"t{n}" for n, f in script.results
+    ]
+    return _compile((*lines, *launches, f"return [{', '.join(results)}]"))(constants)
 
 
-def fill(x: Any, tensors: list[Any]) -> Any:
-    """x with a tensor in place of each slot."""
-    if isinstance(x, Slot):
-        return tensors[x.number]
-    return same_kind(x, [fill(part, tensors) for part in x]) if isinstance(x, tuple) else x
+@functools.lru_cache(maxsize=1024)
+def _compile(lines: tuple[str, ...]) -> Callable[[list[Any]], Run]:
+    """Calls of other sizes have other constants, but the same text."""
+    body, names = "".join(f"\n        {line}" for line in lines), dict[str, Any]()
+    exec(f"def bind(c):\n    def play(inputs):{body}\n    return play", names)
+    return names["bind"]
 
 
-def same_kind(old: Any, parts: Iterable[Any]) -> tuple[Any, ...]:
-    """A tuple of `parts`, with the field names of the old one if it had any."""
-    return getattr(old, "_make", tuple)(parts)
+def allocation(shape: tuple, strides: tuple, dtype: torch.dtype, device: torch.device) -> Callable:
+    if device.type == "cuda" and private.empty_on_gpu:
+        # It skips the dispatcher, and so too the filling of new tensors in deterministic mode,
+        # which is wasted on those that a kernel overwrites.
+        return functools.partial(private.empty_on_gpu, shape, strides, dtype)
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
 def _holds_slot(x: Any) -> bool:

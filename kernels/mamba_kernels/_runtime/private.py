@@ -32,6 +32,7 @@ _level = _find("torch.autograd.forward_ad:_current_level")
 _dispatch_modes = _find("torch._C:_len_torch_dispatch_stack", _perhaps)
 _function_modes = _find("torch._C:_is_torch_function_mode_enabled", _perhaps)
 _profiling = _find("torch.autograd:_profiler_enabled", _perhaps)
+_tracing = _find("torch._C:_is_tracing", _perhaps)
 in_transform = _find("torch._C:_are_functorch_transforms_active", _perhaps)
 
 
@@ -44,14 +45,18 @@ def is_watched() -> bool:
     return bool(
         torch.compiler.is_compiling()
         or in_transform()
-        or in_forward_mode()
+        or _level is None
+        or forward_ad._current_level >= 0
         or _dispatch_modes()
         or _function_modes()
-        or torch.jit.is_tracing()
+        or _tracing()
         or _profiling()
     )
 
 
+is_deterministic = _find(
+    "torch._C:_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
+)
 any_requires_grad = _find(
     "torch._C:_any_requires_grad",
     lambda *tensors: any(getattr(x, "requires_grad", False) for x in tensors),

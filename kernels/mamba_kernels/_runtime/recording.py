@@ -6,20 +6,16 @@ writes its allocations and launches into a `Recording`, once for each `signature
 and every call plays that back. Unlike a CUDA graph, a recording holds no memory and no stream.
 """
 
-import os
 from collections.abc import Callable, Hashable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mamba_kernels._runtime import devices, private
-from mamba_kernels._runtime.plans import Tensors, plan_for
-from mamba_kernels._runtime.playback import Launch, Playback, Slot, Starter, Step, fill, same_kind
-from mamba_kernels._runtime.sizes import ceil_div
+from mamba_kernels._runtime.plans import Run, Tensors, plan_for
+from mamba_kernels._runtime.playback import Launch, Script, Slot, Step, allocation, playback
 
-ALIGNMENT = 512  # Bytes, as PyTorch's own allocations have.
 MOST_STAGES = 5
 
 
@@ -32,9 +28,7 @@ def _plan(tensors: Tensors, options: tuple) -> Any:
     return record_pass(lambda recording: options[0](recording, *options[1:]), tensors)
 
 
-def record_pass(
-    record: Callable[["Recording"], Tensors | None], tensors: Tensors
-) -> Playback | None:
+def record_pass(record: Callable[["Recording"], Tensors | None], tensors: Tensors) -> Run | None:
     """None if `record` declines by returning that.
 
     Each stage of a loop's pipeline takes shared memory, and only the compiler knows how much.
@@ -45,8 +39,8 @@ def record_pass(
         with devices.on_device(recording.device):
             if (results := record(recording)) is None:
                 return None
-            if playback := recording.finish(results):
-                return playback
+            if run := recording.finish(results):
+                return run
     raise RuntimeError(
         f"a kernel needs more than the {recording.card.shared_bytes} bytes of shared memory "
         f"that {recording.device} has"
@@ -66,7 +60,7 @@ class Recording:
         self.device = self.inputs[0].device
         self.card, self.most_stages = devices.card(self.device), most_stages
         self._finishes: dict[int, Callable[[Tensor], Tensor]] = {}
-        self._tensors = list(self.inputs)
+        self._tensors = list(self.inputs)  # Kept alive, since they are known by their ids.
         self._numbers = {id(x): number for number, x in enumerate(self.inputs)}
         self._steps: dict[int, Step] = {}  # By the number of the tensor that each makes.
         self._launches: list[Launch] = []
@@ -99,69 +93,32 @@ class Recording:
         if self.card.is_amd or not options.get("maxnreg"):
             options.pop("maxnreg", None)
         x, y, z = (*grid, 1, 1)[:3]
-        self._launches.append(Launch(kernel, (x, y, z), self._slots(arguments), options))
+        self._launches.append(Launch(kernel, (x, y, z), arguments, options))
 
-    def finish(self, results: Tensors) -> Playback | None:
+    def finish(self, results: Tensors) -> Run | None:
         """None if a kernel does not fit the card's shared memory."""
         for x in self.inputs:  # Triton would check this, but not of bare addresses.
             if x is not None and x.device != self.device:
                 raise ValueError(f"every tensor must be on {self.device}, got one on {x.device}")
         kernels = []
         for kernel, grid, arguments, options in self._launches:
-            filled = fill(arguments, self._tensors)
-            kernels.append(private.compile_kernel(kernel, grid, filled, options))
+            kernels.append(private.compile_kernel(kernel, grid, arguments, options))
             if private.shared_bytes(kernels[-1]) > self.card.shared_bytes:
                 return None
-        steps, start = list(self._steps.values()), self._plain_start()
-        wanted = [None if x is None else self._numbers[id(x)] for x in results]
-        gpu = self.device.index if self.device.type == "cuda" else None
-        if gpu is not None and all(kernels) and private.launch_settings():
-            steps, start, wanted = self.on_addresses(kernels, wanted)
-        finishes = [(i, f) for i, x in enumerate(results) if (f := self._finishes.get(id(x)))]
-        return Playback(steps, start, wanted, finishes, gpu)
+        bare = self.device.type == "cuda" and all(kernels) and private.launch_settings()
+        return playback(self.script(results), kernels if bare else None)
 
-    def _plain_start(self) -> Callable[[list[Any]], None]:
-        """Triton's usual way in, and the only one to its interpreter."""
-        launches = self._launches  # Not `self`, which would keep the inputs alive.
-
-        def start(tensors: list[Any]) -> None:
-            for kernel, grid, arguments, options in launches:
-                kernel[grid](*fill(arguments, tensors), **options)
-
-        return start
-
-    def on_addresses(self, kernels: list[Any], wanted: list[Any]) -> tuple[list, Starter, list]:
-        """Tensors that only the kernels touch are carved from one allocation, made last."""
-        exposed = {*wanted, *(source for _, source in self._steps.values())}
-        scratch = [n for n, step in self._steps.items() if step.source is None and n not in exposed]
-        if "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ:  # Show memory checkers every bound.
-            scratch = []
-        whole = [n for n in range(len(self._tensors)) if n not in scratch]
-        block = [len(self._tensors)] if scratch else []  # A number that no slot has.
-        places = {n: place for place, n in enumerate(whole + block + scratch)}
-        steps = [
-            Step(make, None if source is None else places[source])
-            for n, (make, source) in self._steps.items()
-            if n not in scratch
+    def script(self, results: Tensors) -> Script:
+        launches = [x._replace(arguments=self._slots(x.arguments)) for x in self._launches]
+        wanted = [
+            (None if x is None else self._numbers[id(x)], self._finishes.get(id(x)))
+            for x in results
         ]
-        offsets, size = [], 0
-        for n in scratch:
-            offsets.append(size)
-            size += ceil_div(self._tensors[n].nbytes, ALIGNMENT) * ALIGNMENT
-        if scratch:
-            steps.append(self._allocation((size,), (1,), torch.uint8))
-        start = Starter(self._launches, kernels, places, offsets, self.device.index)
-        return steps, start, [None if n is None else places[n] for n in wanted]
+        return Script(self.device, len(self.inputs), self._steps, launches, wanted)
 
     def _allocate(self, x: Tensor) -> Tensor:
-        return self._add(x, self._allocation(tuple(x.shape), x.stride(), x.dtype))
-
-    def _allocation(self, shape: tuple, strides: tuple, dtype: torch.dtype) -> Step:
-        if self.device.type == "cuda" and private.empty_on_gpu:
-            # It skips the dispatcher, and so too the filling of new tensors in deterministic mode,
-            # which is wasted on those that a kernel overwrites.
-            return Step(partial(private.empty_on_gpu, shape, strides, dtype))
-        return Step(partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.device))
+        make = allocation(tuple(x.shape), x.stride(), x.dtype, self.device)
+        return self._add(x, Step(make, nbytes=x.nbytes))
 
     def _add(self, stand_in: Tensor, step: Step) -> Tensor:
         number = self._numbers[id(stand_in)] = len(self._tensors)
@@ -173,4 +130,4 @@ class Recording:
         """x with a slot in place of each tensor, so that no recording keeps one alive."""
         if isinstance(x, Tensor):
             return Slot(self._numbers[id(x)])
-        return same_kind(x, map(self._slots, x)) if isinstance(x, tuple) else x
+        return getattr(x, "_make", tuple)(map(self._slots, x)) if isinstance(x, tuple) else x

@@ -5,6 +5,7 @@ A parameter may be a named tuple. PyTorch sees its fields as separate arguments.
 
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -38,6 +39,9 @@ class Schema:
         options = [i for i in range(len(types)) if i not in tensors]
         self.tensors, self.options = picker(tensors), picker(options)
         self._in_order = picker([(tensors + options).index(i) for i in range(len(types))])
+        # Joining named tuples is quicker, and they have their defaults already.
+        grouped = all(group for group, _ in self._parts)
+        self.flatten_eagerly = partial(sum, start=()) if grouped else self.flatten
 
     def flatten(self, arguments: tuple) -> tuple:
         """The function's arguments as the operator's."""
