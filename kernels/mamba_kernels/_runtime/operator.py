@@ -16,7 +16,7 @@ import torch
 from torch.autograd import forward_ad
 
 from mamba_kernels._runtime import flops, private
-from mamba_kernels._runtime.plans import Run, Tensors, plan_for, shortcut
+from mamba_kernels._runtime.plans import Planner, Run, Tensors, plan_for, shortcut
 from mamba_kernels._runtime.private import any_requires_grad, is_watched
 from mamba_kernels._runtime.recording import record_pass
 from mamba_kernels._runtime.schema import Schema, picker
@@ -58,7 +58,9 @@ class Operator(Generic[P]):
         self.pick_kept = picker([(*tensors, *self.results).index(name) for name in self.keeps])
         self.save = options.index("save") if "save" in options else None
         self._written = tensors.index(self.mutates) if self.mutates else None
-        self._planner = self._plan  # One object, which is quick to compare in every call.
+        # Made once, so that they are quick to compare in every call.
+        self._planner: Planner = self._plan
+        self._saving_planner: Planner = lambda x, options: self._plan(x, self._saving(options))
         self._node: Any = type(self.name, (_Node,), {})  # Its name shows in `grad_fn`.
 
         _LIBRARY.define(self.name + schema.text, tags=_TAGS)
@@ -85,10 +87,8 @@ class Operator(Generic[P]):
             if not (torch.is_grad_enabled() and any_requires_grad(*tensors)):
                 if run := shortcut(self._planner, tensors, options):
                     return run(tensors)
-            elif self.backward:
-                saving = self._saving(options)
-                if run := shortcut(self._planner, tensors, saving):
-                    return self._node.apply((self, run, options), *tensors)
+            elif self.backward and (run := shortcut(self._saving_planner, tensors, options)):
+                return self._node.apply((self, run, options), *tensors)
 
         standard = self._checked(arguments)
         # A compiled graph would not tell `_autograd` that forward mode is on.
@@ -197,21 +197,18 @@ class _Node(private.Function):
     @staticmethod
     def backward(ctx: Any, *dresults: Any) -> tuple:
         needed, real = ctx.needs_input_grad[1:], ctx.were_real
-        given = (
-            dresults[0]
-            if dresults[0] is not None
-            else next(filter(torch.is_tensor, dresults), None)
-        )
-        if given is None:
-            return (None,) * (1 + len(needed))
-        arguments = ctx.saved_tensors, ctx.options, needed, *dresults
-        found = _without_autocast(given, ctx.operator.backward, arguments)
-        gradients = [x if wanted else None for x, wanted in zip_longest(found, needed)]
+        for given in dresults:
+            if given is not None:
+                arguments = ctx.saved_tensors, ctx.options, needed, *dresults
+                found = _without_autocast(given, ctx.operator.backward, arguments)
+                break
+        else:
+            found = ()
         if real:
-            gradients = [
-                x.real if r and x is not None else x for x, r in zip(gradients, real, strict=True)
+            found = [
+                x.real if r and x is not None else x for x, r in zip(found, real, strict=False)
             ]
-        return None, *gradients
+        return None, *[x if wanted else None for x, wanted in zip_longest(found, needed)]
 
 
 def tangent(x: torch.Tensor | None) -> torch.Tensor | None:

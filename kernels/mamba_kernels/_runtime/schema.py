@@ -41,7 +41,7 @@ class Schema:
         self._in_order = picker([(tensors + options).index(i) for i in range(len(types))])
         # Joining named tuples is quicker, and they have their defaults already.
         grouped = all(group for group, _ in self._parts)
-        self.flatten_eagerly = partial(sum, start=()) if grouped else self.flatten
+        self.flatten_eagerly: Any = partial(sum, start=()) if grouped else self.flatten
 
     def flatten(self, arguments: tuple) -> tuple:
         """The function's arguments as the operator's."""

@@ -88,14 +88,15 @@ def _run(inputs: Inputs, options: Options, wanted: Wanted) -> Tensors:
 
 
 def _backward(kept: Tensors, options: tuple, needed: tuple, *dresults: Any) -> Tensors:
-    inputs, (dout, dlast_state, _), last = Inputs(*kept[:-1]), dresults, options[-1]
+    inputs, (dout, dlast_state, _) = Inputs._make(kept[:-1]), dresults
+    softplus, rule, method, _save, last = options
     dout = torch.zeros_like(inputs.u) if dout is None else dout
     given = Given(kept[-1], dout, dlast_state if last else None, False)
-    gradients = list(SELECTIVE_SCAN_BACKWARD(inputs, Options(*options[:3]), given)[:-1])
-    for place in (3, 4):  # The checks may have given B and C an axis of groups.
-        if gradients[place].ndim != kept[place].ndim:
-            gradients[place] = gradients[place].squeeze(1)
-    return gradients
+    g = SELECTIVE_SCAN_BACKWARD(inputs, Options(softplus, rule, method), given)
+    if g[3].ndim == inputs.B.ndim and g[4].ndim == inputs.C.ndim:
+        return g[:-1]
+    # The checks gave B or C an axis of groups.
+    return *g[:3], g[3].view_as(inputs.B), g[4].view_as(inputs.C), *g[5:-1]
 
 
 def _forward_mode(inputs: Inputs, options: Options, wanted: Wanted) -> Tensors:
