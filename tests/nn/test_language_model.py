@@ -201,12 +201,21 @@ def test_forward_refuses(bad, message):
         small_model()(**{"input_ids": torch.tensor([[1, 2]]), **bad})
 
 
-def test_padding_packing_and_labels_compile_as_one_graph():
+@pytest.mark.slow
+@pytest.mark.parametrize("packed", [False, True])
+def test_padding_and_labels_compile_as_one_graph_for_any_length(packed):
     torch.compiler.reset()
-    model, tokens = small_model(n_layer=1), torch.randint(64, (2, 9))
-    given = {"attention_mask": tokens > 9, "seq_idx": tokens // 50, "labels": tokens}
-    compiled = torch.compile(model, fullgraph=True, backend="eager")
-    torch.testing.assert_close(compiled(tokens, **given).loss, model(tokens, **given).loss)
+    model = small_model(n_layer=1)
+    eager = copy.deepcopy(model)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for L, stance in (80, "default"), (96, "fail_on_recompile"):
+        tokens = torch.randint(64, (2, L))
+        given = {"attention_mask": tokens > 9, "labels": tokens.clone()}
+        given |= {"seq_idx": (tokens > 60).cumsum(1)} if packed else {}
+        with torch.compiler.set_stance(stance):
+            loss = compiled(tokens, **given).loss
+        (loss + eager(tokens, **given).loss).backward()
+        assert_same_gradients(model, eager)
 
 
 @pytest.mark.parametrize(
