@@ -104,6 +104,24 @@ def test_pieces_through_one_buffer_equal_the_whole(device):
     assert_trains_like(in_pieces, lambda **x: loop(**x, return_final_states=True), arguments)
 
 
+@pytest.mark.slow
+def test_final_states_in_onnx_at_a_length_under_the_width():
+    onnxruntime = pytest.importorskip("onnxruntime")
+
+    class Stream(torch.nn.Module):
+        def forward(self, x, weight, states):
+            return causal_conv1d_fn(x, weight, None, None, states, return_final_states=True)
+
+    x, *rest = torch.randn(2, 5, 9), torch.randn(5, 4), torch.randn(2, 5, 3)
+    free = {2: torch.export.Dim.DYNAMIC}, None, None
+    program = torch.onnx.export(Stream().eval(), (x, *rest), dynamic_shapes=free, verbose=False)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    inputs = x[..., :1].contiguous(), *rest
+    feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), inputs, strict=True)}
+    expected = loop(inputs[0], rest[0], None, None, rest[1], return_final_states=True)
+    torch.testing.assert_close(list(map(torch.from_numpy, session.run(None, feed))), expected)
+
+
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("layout", ["time last", "channels last"])
 def test_packed_sequences_with_histories(device, layout):

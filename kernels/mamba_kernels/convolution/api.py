@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mamba_kernels._runtime.checks import check_flag, check_writable
@@ -68,9 +67,10 @@ def causal_conv1d_fn(
 
     out = CONVOLUTION(c._replace(history=initial_states), None, silu)[0]
     reach = weight.shape[1] - 1
-    if x.shape[2] < reach:
-        x = F.pad(x, (reach, 0)) if initial_states is None else torch.cat([initial_states, x], 2)
-    final = last_steps(x, reach).to(out.dtype, copy=final_states_out is None)
+    # No branch on a short L, which an exported model would not keep.
+    recent = x[..., -reach:] if reach else x[..., :0]
+    before = x.new_zeros(*x.shape[:2], reach) if initial_states is None else initial_states
+    final = last_steps(torch.cat([before.to(x.dtype), recent], 2), reach)
     return out, final if final_states_out is None else final_states_out.copy_(final)
 
 
