@@ -135,6 +135,23 @@ def learned_deltas(models: Mapping[str, MambaLM], tokens: Tensor) -> Iterator[di
 
 
 @torch.no_grad()
+def channels_that_skip(model: MambaLM, tokens: Tensor) -> list[int]:
+    """For each layer, how many channels open to five times their usual delta for every data token.
+
+    The convolution may deliver a token up to three steps late.
+    """
+    with training.observed_deltas(model) as before_softplus:
+        model(tokens[None])
+    places = (tokens > MARKER).nonzero()[:, 0].tolist()
+    counts = []
+    for raw in before_softplus:
+        delta = F.softplus(raw[0])  # (dim, L)
+        opened = torch.stack([delta[:, t : t + 4].amax(1) for t in places]).amin(0)
+        counts.append(int((opened > 5 * delta.median(1).values).sum()))
+    return counts
+
+
+@torch.no_grad()
 def accuracy(model: MambaLM, task: training.Task, batches: int) -> float:
     """The share of answers that are right, on fresh sequences."""
     shares = []
@@ -146,13 +163,16 @@ def accuracy(model: MambaLM, task: training.Task, batches: int) -> float:
 
 def train_live(
     steps: int = 600,
-    seconds: float = 45.0,
+    seconds: float = math.inf,
     control: bool = False,
     device: str | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> Run:
-    """A version for a CPU and half a minute: 3 tokens among 24. `control` adds the fixed model."""
+    """A version for a CPU and half a minute: 3 tokens among 24. `control` adds the fixed model.
+
+    Without a limit on `seconds`, what it learns does not depend on how busy the machine is.
+    """
     device = device or training.default_device()
     torch.manual_seed(seed)
     names = ["selective", "fixed"] if control else ["selective"]
