@@ -17,26 +17,21 @@
 # Read on, or run every cell: this is a notebook, and it works with or without a GPU.
 
 # %% tags=["hide"]
-import math
 import os
 import sys
 from functools import partial
 from pathlib import Path
 
-import pandas as pd
 import torch
-import torch.nn.functional as F
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-if DEVICE == "cpu":
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Let a * h + b be one instruction.
+if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported.
-    print("No GPU here: Triton kernels will run in its interpreter, which is right but slow.")
-else:
-    print(f"Triton kernels will be compiled for your {torch.cuda.get_device_name()}.")
 if "__file__" in globals():  # A plain script, in a checkout.
     sys.path.insert(0, str(Path(__file__).parent / "kernels"))
 
 from figures import charts, results, style
+from figures.claims import shows, slope, states
 from figures.diagrams import (
     backward,
     block,
@@ -45,22 +40,27 @@ from figures.diagrams import (
     memory,
     rounding,
     scans,
-    tally,
     thermometer,
+    trace,
+    tuning,
 )
-from figures.notebook import NO_TRITON, check, figure, have_triton, relative_error, source
+from figures.ladder import timings
+from figures.ladder.table import RunningTable
+from figures.notebook import figure, source
 from figures.results import BOTH, FORWARD
 
 style.use()
+table = RunningTable(globals())
 
 # %% tags=["hide-input"]
+chart = charts.headline()
+shows(chart, "we lead at every length", lambda y: y.idxmax(axis=1) == "our kernel", "speed")
 figure(
-    charts.headline(),
-    caption=f"Where we end up, on one {results.hardware()}. Over six model-sized shapes, a call "
-    f"of the kernel that you are about to read is {results.speedup(FORWARD):.1f} times as fast "
-    f"as the official one, mamba-ssm's, and {results.speedup(BOTH):.1f} times with the backward "
-    "pass. The chart shows the kernels alone. Switch to the whole call to see where we lose: "
-    "on short sequences, our time in Python makes us slower than mamba-ssm.",
+    chart,
+    caption=f"Where we end up, on one {results.hardware()}: ahead of the official kernel, "
+    "mamba-ssm's, at every length here. Over six model-sized shapes ours is "
+    f"{results.speedup(FORWARD):.1f} times as fast, and {results.speedup(BOTH):.1f} times with "
+    "the backward pass.",
     alt="The measured speed of this tutorial's Triton kernel beside mamba-ssm's CUDA kernel.",
 )
 
@@ -76,14 +76,36 @@ figure(
 # We first [find out where the line comes from](#discretization). Then we compute it four ways in
 # PyTorch: by a [loop](#the-sequential-scan), a [tree](#associativity-and-blellochs-tree),
 # [logarithms](#log-space) and [chunks](#chunks-and-carries). We [count what that
-# costs](#where-the-time-goes), [learn Triton](#triton-from-nothing), and read the kernel. Last we
-# [train a model](#the-mamba-block-trained) on it, and watch it learn what to ignore. By the end you
-# should be able to derive the kernel yourself, and to predict its speed on the back of an envelope.
+# costs](#where-the-time-goes), [learn Triton](#triton-from-nothing), and climb a ladder of eight
+# small kernels to a [forward](#the-fused-forward) and a [backward
+# pass](#recomputation-and-the-fused-backward) of your own, with ten puzzles on the way. Six [short
+# diffs](#closing-the-gap) lead from there to the kernel that you would
+# [import](site/pages/migrating.md). Last we [train a model](#the-mamba-block-trained) on it, and
+# watch it learn what to ignore. By the end you should be able to write the kernel yourself, and to
+# predict its speed on the back of an envelope.
 #
-# Listings that name a file are read from the package `mamba_kernels`, so the kernel that we teach
-# is the one that you would [import](site/pages/migrating.md). Each line that starts with ✓ was
-# printed by `check(claim, got, want)`, which stops the build if the two differ by more than one
-# part in 100,000.
+# Every cell builds on the cells above it, and on this one. To paste them into a Python of your own,
+# start it in [a clone, with the package installed](site/pages/building.md#install).
+
+# %%
+import math
+import os
+
+import pandas as pd
+import torch
+import torch.nn.functional as F
+
+from figures.claims import holds
+from figures.notebook import check, relative_error
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+if DEVICE == "cpu":
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when it is first imported.
+
+# %% [markdown]
+# Each line that starts with ✓ was printed by `check(claim, got, want)`, which stops the build if
+# the two differ by more than one part in 100,000. `holds` does the same, silently, for a claim that
+# is true or false. Listings that name a file are read from the package, `mamba_kernels`.
 #
 # ## Four symbols, four colours
 #
@@ -104,10 +126,12 @@ figure(
 # input $x$; we follow its code, which says `u`.
 
 # %% [markdown] tags=["exercise"]
-# Run these ten lines. They compute Mamba's scan by a loop and by a tree. Will the two agree to the
+# Run these lines. They compute Mamba's scan by a loop and by a tree. Will the two agree to the
 # last bit?
 
 # %%
+import torch
+
 from mamba_kernels import discretize, scan, selective_scan
 
 torch.manual_seed(0)
@@ -125,6 +149,7 @@ by_tree = selective_scan(u, delta, A, B, C, method="blelloch")
 
 # %% tags=["answer"]
 check("the tree agrees with the loop", by_tree, by_loop)
+holds("it does not to the last bit", not torch.equal(by_tree, by_loop))
 
 # %% [markdown] page="discretization"
 # # Discretization
@@ -206,10 +231,19 @@ figure(
 source("discretization.py", "zoh", "euler", "bilinear", "mamba")
 
 # %% tags=["hide-input"]
+chart = thermometer.rules()
+for dip, rows in chart.layer[1].data.groupby("delta"):
+    h = rows.pivot(index="time", columns="rule", values="h")
+    curve, swing = 40 * (1 - math.e**-h.index), (h["Euler"] - 40).abs()
+    holds("zero-order hold is on the curve", (h["zero-order hold"] - curve).abs() < 0.1)
+    holds("Euler's swings grow past 2", (swing.iloc[-1] > swing.iloc[0]) == (dip > 2))
+    holds("Mamba's rule is calm", h["Mamba's rule"].is_monotonic_increasing)
+    holds("Mamba's rule settles too high", h["Mamba's rule"].iloc[-1] > 40)
+    holds("they draw together", dip > 0.2 or h.sub(curve, axis=0).abs().max(axis=None) < 5)
 figure(
-    thermometer.rules(),
-    caption="One long dip in a 40 °C cup; the broad grey band is the exact curve. Drag Δ down "
-    "and the rules agree. Drag it past 2 and Euler's swings grow. The dots of "
+    chart,
+    caption="One long dip in a 40 °C cup; the broad band is the exact curve. Drag Δ down "
+    "and the rules draw together. Drag it past 2 and Euler's swings grow. The dots of "
     "zero-order hold never leave the band, and Mamba's rule stays calm but settles too "
     "high.",
     alt="Four stepwise approximations to a curve that rises to 40 degrees, with a slider "
@@ -280,7 +314,8 @@ for step in (0.12, 0.13):
 # %% [markdown] tags=["remember"]
 # A leaky state, held at one input for a time $\Delta$, gives $a = e^{\Delta A}$ and, in Mamba,
 # $b = \Delta B u$. A large $\Delta$ overwrites the state and a small one preserves it.
-# ([Module](kernels/mamba_kernels/discretization.py), [tests](tests/test_discretization.py).)
+# ([Code](kernels/mamba_kernels/discretization.py#discretize),
+# [test](tests/test_discretization.py#test_each_rule).)
 
 # %% [markdown] page="selection"
 # # Convolution, until selection
@@ -300,11 +335,18 @@ for step in (0.12, 0.13):
 # in each reading.
 
 # %% tags=["hide-input"]
+chart = influence.fixed_and_selective(dips, cup=3)
+for dip, rows in chart.layer[0].data.groupby("delta"):
+    left, right = rows.query("s < 8"), rows.query("s > 8").eval("s = s - 9")
+    holds("the columns are alike", left.groupby(left.eval("t - s"))["share"].nunique() == 1)
+    skipped = [2, 5] if dip else [2, 3, 5]
+    holds("skipped cups have no share", right["share"][right["s"].isin(skipped)] == 0)
+    holds("a long dip blots out the past", dip < 3 or right.query("s < 3 <= t")["share"] < 5)
 figure(
-    influence.fixed_and_selective(dips, cup=3),
+    chart,
     caption="The percentage of each cup (column) in each reading (row). On the left every "
     "column is the same column, shifted. On the right, the tea's columns are empty. "
-    "Raise cup 3's Δ and it blots out everything before it; lower it to 0 and cup 3 "
+    "Raise cup 3's Δ and it blots out the cups before it; lower it to 0 and cup 3 "
     "vanishes too.",
     alt="Two triangular heat maps. With a fixed step each diagonal is constant. With a "
     "selective step some columns are zero and others persist.",
@@ -412,8 +454,8 @@ check("the input's weight is sigmoid(x)", B_bar, x.sigmoid())
 # %% [markdown] tags=["remember"]
 # Fixed parameters weigh an input by its age, and make a convolution. Selective $\Delta$, $B$ and
 # $C$ weigh it by its content, and leave us with a scan.
-# ([Module](kernels/mamba_kernels/selective/definition.py),
-# [tests](tests/selective/test_selective.py).)
+# ([Code](kernels/mamba_kernels/selective/definition.py#definition),
+# [test](tests/selective/test_selective.py#test_every_form_of_B_and_C).)
 
 # %% [markdown] page="sequential"
 # # The sequential scan
@@ -474,8 +516,7 @@ def selective_loop(u, delta, A, B, C, D, z, delta_bias):
 
 
 sample = mamba_inputs(batch=2, dim=3, length=37, N=4, dtype=torch.float32, device="cpu")
-exact = {name: x.double().requires_grad_() for name, x in sample.items()}
-truth = selective_loop(**exact)
+truth = selective_loop(**{name: x.double() for name, x in sample.items()})
 
 # %% [markdown]
 # The package takes the same lines in another order. It makes every gate and token first, hands them
@@ -518,6 +559,14 @@ figure(
 # step $t$ cannot start until step $t - 1$ has finished. With one long sequence and few channels,
 # most of the chip has nothing to do.
 #
+# Here is the first row of a table that will grow to the end of the tutorial. It gives the time for
+# our layer, and the most memory in use beyond the inputs. Below it stands the official kernel. If
+# you run the notebook on a GPU, it adds a column for your own card.
+
+# %% tags=["hide-input"]
+table.add("loop")
+
+# %% [markdown]
 # The next three chapters attack the waiting. Then we will count, and find that size was the bigger
 # problem.
 
@@ -539,13 +588,15 @@ figure(
 # %% [markdown] tags=["answer"]
 # Only the latest state: $1536 \times 16 \times 4$ bytes, or 96 KiB, for ever. Attention adds 3 KiB
 # a token, and passes that after 32 tokens. For generating, the plain loop is just the right
-# algorithm, and [`selective_state_update`](kernels/mamba_kernels/step/api.py) is one turn of
-# it. Our troubles come when the whole sequence is there at once.
+# algorithm, and
+# [`selective_state_update`](kernels/mamba_kernels/step/api.py#selective_state_update) is one turn
+# of it. Our troubles come when the whole sequence is there at once.
 
 # %% [markdown] tags=["remember"]
 # The selective scan is discretize, scan, read out. Written plainly it takes $L$ steps in a row, and
 # makes tensors with $N$ times as many numbers as its input.
-# ([Module](kernels/mamba_kernels/scans/sequential.py), [tests](tests/scans/test_scan.py).)
+# ([Code](kernels/mamba_kernels/scans/sequential.py#sequential_scan),
+# [test](tests/scans/test_scan.py#test_both_directions).)
 
 # %% [markdown] page="blelloch" nav="Blelloch's tree"
 # # Associativity and Blelloch's tree
@@ -605,7 +656,8 @@ check("three rounds of doubling give the eight readings", hillis_steele(gates, t
 # We judge a parallel algorithm by two counts. Its **depth** is the number of rounds, which is the
 # time that it would take with unlimited processors. Its **work** is the number of combines, which
 # is the time with one. The loop has depth $L$ and work $L$. Doubling has depth $\log_2 L$, but work
-# near $L \log_2 L$. Step through them, and through a third that gets most of the good of both.
+# near $L \log_2 L$. Step through both. The menu's third choice gets most of the good of each, and
+# we come to it next.
 
 # %% tags=["hide-input"]
 algorithms = {
@@ -613,9 +665,12 @@ algorithms = {
     "Hillis-Steele": hillis_steele,
     "Blelloch": partial(blelloch_scan, h0=zero),
 }
+traces = [trace.trace(algorithm, 32) for algorithm in algorithms.values()]
+depth, work = [merges[-1].round for merges in traces], [len(merges) for merges in traces]
+holds("Blelloch lies between", depth[1] < depth[2] < depth[0] and work[0] < work[2] < work[1])
 figure(
     scans.rounds(algorithms),
-    caption="Sixteen steps, traced from the three functions on these pages. Each mark below the "
+    caption="Thirty-two steps, traced from the three functions on these pages. Each mark below the "
     "top row is one combine, and a row can happen all at once. The loop is lean and "
     "long, Hillis-Steele is short and crowded, and Blelloch gathers up a tree and then "
     "fans out.",
@@ -636,6 +691,10 @@ figure(
 # purpose. At the leaves we have $h_{t-1}$ for every $t$, and one ordinary step finishes the job.
 
 # %% tags=["hide-input"]
+friend = [gates[4:].prod(), *scan(gates[4:], tokens[4:])]
+holds(
+    "your friend's sums", torch.stack(friend).allclose(torch.tensor([1 / 8, 15, 15, 37.5, 28.75]))
+)
 figure(
     scans.sweeps(gates, tokens),
     caption="The eight cups in Blelloch's tree; each row is one tensor in memory. Your friend's "
@@ -659,6 +718,9 @@ check("the tree gives the eight readings", blelloch_scan(gates, tokens, h0=zero)
 
 out = selective_scan(**sample, delta_softplus=True, method="blelloch")
 check("and the selective scan, at a length that is no power of two", out, truth)
+
+# %% tags=["hide-input"]
+table.add("tree")
 
 # %% [markdown] tags=["aside"]
 # **Why is a tree scan in plain PyTorch or JAX often slower than a loop?**
@@ -695,7 +757,8 @@ for name, f in operations.items():
 # %% [markdown] tags=["remember"]
 # Steps compose: $(a_1, b_1)$ and then $(a_2, b_2)$ is $(a_2 a_1,\; a_2 b_1 + b_2)$. So any stretch
 # can be summarised without knowing the state that enters it. Every parallel scan rests on this.
-# ([Module](kernels/mamba_kernels/scans/blelloch.py), [tests](tests/scans/test_scan.py).)
+# ([Code](kernels/mamba_kernels/scans/blelloch.py#blelloch_scan),
+# [test](tests/scans/test_scan.py#test_blelloch_sweeps_a_running_sum).)
 
 # %% [markdown] page="heinsen" nav="Log space (Heinsen)"
 # # Log space
@@ -724,9 +787,9 @@ def by_ratio(a, b):
 check("the ratio gives the eight readings", by_ratio(gates, tokens), readings)
 
 torch.manual_seed(0)
-steps = 0.1 * torch.rand(16_384)
-long_a = torch.exp(-torch.arange(1.0, 17)[:, None] * steps)  # (16 states, 16,384 steps)
-long_b = steps * torch.randn(16, 16_384)
+long_dips = 0.1 * torch.rand(16_384)
+long_a = torch.exp(-torch.arange(1.0, 17)[:, None] * long_dips)  # (16 states, 16,384 steps)
+long_b = long_dips * torch.randn(16, 16_384)
 long_h = scan(long_a.double(), long_b.double(), method="sequential")
 print(f"finite on the long sequence: {by_ratio(long_a, long_b).isfinite().float().mean():.0%}")
 
@@ -737,10 +800,11 @@ print(f"finite on the long sequence: {by_ratio(long_a, long_b).isfinite().float(
 # compute each as something tiny times something huge, and fp32 ends near $10^{38}$.
 
 # %% tags=["hide-input"]
+overflow = (1 / long_a[-1].cumprod(0)).isinf().nonzero()[0].item()
 figure(
     rounding.underflow(long_a[-1, :256]),
-    caption="The running product of the fastest state's gates. It takes little more than a "
-    "hundred steps to leave fp32's range. From then on the formula gives infinity, and "
+    caption="The running product of the fastest state's gates. It takes only "
+    f"{overflow} steps to leave fp32's range. From then on the formula gives infinity, and "
     "soon zero times infinity.",
     alt="A line falls steadily on a logarithmic axis, crosses the limit of fp32 and stops, "
     "while the true product continues down.",
@@ -825,6 +889,13 @@ attempts = {
     "log space, 32 steps at a time": mended,
     "loop": scan(long_a, long_b, method="sequential"),
 }
+errors = pd.DataFrame(
+    {name: relative_error(h[:, t : 2 * t], long_h[:, t : 2 * t]) for name, h in attempts.items()}
+    for t in (2**power for power in range(5, 14))
+).rename(index=lambda i: 2 ** (i + 6))
+holds("the ratio is accurate until it dies", errors["ratio of products"].dropna() < 1e-5)
+holds("log space loses a digit for each tenfold step", 0.8 < slope(errors["log space"]) < 1.2)
+holds("in pieces it is level", abs(slope(errors["log space, 32 steps at a time"])) < 0.1)
 figure(
     rounding.errors_along(attempts, long_h),
     caption="Three attempts on the long sequence, beside the loop. The ratio is accurate until "
@@ -839,14 +910,38 @@ figure(
 # {{ results.error("heinsen"):.0e }}, and the loop by {{ results.error("sequential"):.0e }}.
 
 # %% tags=["hide-input"]
+chart = charts.error_by_length()
+with_states = ["out", "du", "ddelta", "dA", "dB", "dC", "dz", "ddelta_bias"]
+shows(
+    chart,
+    "log space ends a hundred times worse than any other",
+    lambda e: e["log space"].iloc[-1] > 100 * e.drop(columns="log space").max(axis=None),
+    "error",
+    where={"dtype": ["fp32"], "quantity": with_states},
+)
+for quantity, (least, most) in {"out": (1, 1.1), "dA": (100, math.inf)}.items():
+    shows(
+        chart,
+        f"log space ends between {least} and {most} times the tree",
+        lambda e, a=least, b=most: a <= e["log space"].iloc[-1] / e["tree"].iloc[-1] < b,
+        "error",
+        where={"dtype": ["bf16"], "quantity": [quantity]},
+    )
 figure(
-    charts.error_by_length(),
-    caption="Error against a float64 scan, for every method in this tutorial. In fp32, "
-    "Heinsen's line climbs while the others stay level. Switch to bf16: rounding the "
-    "output to eight bits costs so much that it hides almost every difference.",
+    chart,
+    caption="Error against a float64 scan. In fp32, log space climbs far above the rest, in "
+    "everything but dD, which needs no states. In bf16, rounding the output to eight bits hides "
+    "that. But choose dA, which stays in fp32, and there it is again.",
     alt="Relative error against sequence length for each scan method, with a control for "
     "the data type.",
 )
+
+# %% [markdown]
+# It is not even quick, with all those logarithms and a scan for each sign.
+
+# %% tags=["hide-input"]
+holds("log space is slower than the tree", timings.gain("log space", "tree") < 1)
+table.add("log space")
 
 # %% [markdown] tags=["aside"]
 # **Is log space safe to train with?**
@@ -873,7 +968,8 @@ check("the first inf is at step 126, and the first NaN at 149", torch.cat(firsts
 # %% [markdown] tags=["remember"]
 # Dividing by a product of gates overflows, and subtracting its logarithm cancels. The loop and the
 # tree only ever *multiply* by gates, so a product that vanishes does them no harm.
-# ([Module](kernels/mamba_kernels/scans/heinsen.py), [tests](tests/scans/test_scan.py).)
+# ([Code](kernels/mamba_kernels/scans/heinsen.py#signed_scan),
+# [test](tests/scans/test_scan.py#test_zeros_and_signs).)
 
 # %% [markdown] page="chunks"
 # # Chunks and carries
@@ -922,6 +1018,14 @@ check("and chunks lose no digits", scan(long_a, long_b, method="chunked"), long_
 # two, with the summaries scanned in chunks of two, and so on, make a tree. And each stage may use
 # whichever algorithm suits it.
 #
+# Chunks have a second use. `selective_scan(..., method="chunked")` makes the gates and tokens for
+# one stretch of the sequence at a time, and passes on only the carry. That cures the size.
+
+# %% tags=["hide-input"]
+holds("chunks cure the size", timings.megabytes("chunks") < timings.megabytes("loop") / 10)
+table.add("chunks")
+
+# %% [markdown]
 # ## A GPU is chunks within chunks
 #
 # That freedom matters because a GPU is not a flat crowd of processors. It is teams within teams,
@@ -953,7 +1057,7 @@ figure(
 # Between blocks, talk is so dear that we would rather have none. Call one channel of one sequence a
 # **row**. If there are plenty of rows, one block can take some of them and walk their whole length,
 # chunk after chunk, with the carry in its registers. There is then no first or second stage, since
-# the carry is always known in time. This is how our kernel will normally work.
+# the carry is always known in time. This is how our kernels will normally work.
 
 # %% [markdown] tags=["exercise"]
 # A stream arrives in two parts: three cups now, and five tomorrow. What is the least that you must
@@ -989,7 +1093,8 @@ check("and so does the layer", torch.cat([today, tomorrow], dim=-1), truth)
 
 # %% [markdown] tags=["remember"]
 # Summarise, scan the summaries, finish. All that one chunk needs from the past is the carry.
-# ([Module](kernels/mamba_kernels/scans/chunked.py), [tests](tests/scans/test_scan.py).)
+# ([Code](kernels/mamba_kernels/scans/chunked.py#chunked_scan),
+# [test](tests/scans/test_scan.py#test_any_chunk_length).)
 
 # %% [markdown] page="costs"
 # # Where the time goes
@@ -1001,12 +1106,14 @@ check("and so does the layer", torch.cat([today, tomorrow], dim=-1), truth)
 # memory, computes, and writes tensors back. Every PyTorch operation is at least one kernel, so the
 # result of every `*`, `+` and `exp` makes that trip, even if the next line wants it straight back.
 #
-# We can watch this happen. [`tally`](figures/diagrams/tally.py) counts the kernels that some code
-# launches, and adds up what each reads and writes. One step of our recurrence has three tensors to
-# read and one to write, but PyTorch moves six, because the product goes out to memory and comes
-# back.
+# We can watch this happen. [`tally`](figures/diagrams/tally.py#tally) counts the kernels that some
+# code launches, and adds up what each reads and writes. One step of our recurrence has three
+# tensors to read and one to write, but PyTorch moves six, because the product goes out to memory
+# and comes back.
 
 # %%
+from figures.diagrams import tally
+
 a, b, h = torch.rand(3, 1000)
 kernels, moved = tally.tally(lambda: a * h + b)
 check("a * h + b is two kernels, which move six tensors", [kernels, moved / h.nbytes], [2, 6])
@@ -1021,18 +1128,18 @@ figure(
     caption="Even a tidy unfused scan, with one kernel for each stage, makes six trips with a "
     "tensor 32 times the size of u. The fused kernel does the same arithmetic, and "
     "makes none.",
-    alt="On the left, three kernels exchange thick arrows for gates, tokens and states with "
-    "memory. On the right, one kernel has a thin arrow in and a thin arrow out.",
+    alt="Above, three kernels exchange thick arrows for gates, tokens and states with "
+    "memory. Below, one kernel has a thin arrow in and a thin arrow out.",
 )
 
 # %% [markdown]
 # ## Two speed limits
 #
-# We measured two things about our {{ results.hardware() }}, with the simplest kernels that we could
-# write. It moves **{{ results.copy_bandwidth() / 1e12:.1f }} trillion bytes a second** to or from
-# memory. And it computes **{{ results.exp2_rate() / 1e12:.1f }} trillion exponentials a second**.
-# Exponentials have their own units on the chip, which are far fewer than those that multiply and
-# add, so they are the arithmetic to count.
+# We measured two things about our {{ timings.card() }}, with the simplest kernels that we could
+# write. It moves **{{ timings.bytes_a_second() / 1e12:.1f }} trillion bytes a second** to or from
+# memory. And it computes **{{ timings.exponentials_a_second() / 1e12:.1f }} trillion exponentials a
+# second**. Exponentials have their own units on the chip, which are far fewer than those that
+# multiply and add, so they are the arithmetic to count.
 #
 # The chip can fetch and compute at the same time. A kernel therefore takes at least as long as the
 # slower of the two, and we call that its **floor**:
@@ -1049,6 +1156,9 @@ figure(
 
 
 # %%
+from figures.ladder import timings
+
+
 def count(batch, dim, L, N):
     elements = batch * dim * L
     fused_bytes = 2 * (4 * elements + 2 * batch * N * L)  # u, delta, z and out; B and C
@@ -1057,10 +1167,16 @@ def count(batch, dim, L, N):
 
 
 unfused_bytes, fused_bytes, exponentials = count(**LAYER)
-unfused_ms = 1000 * unfused_bytes / results.copy_bandwidth()
-bytes_ms = 1000 * fused_bytes / results.copy_bandwidth()
-exponentials_ms = 1000 * exponentials / results.exp2_rate()
+unfused_ms = 1000 * unfused_bytes / timings.bytes_a_second()
+bytes_ms = 1000 * fused_bytes / timings.bytes_a_second()
+exponentials_ms = 1000 * exponentials / timings.exponentials_a_second()
 floor_ms = max(bytes_ms, exponentials_ms)
+
+# %% tags=["hide"]
+holds("exponentials set the floor", exponentials_ms > bytes_ms)
+holds("the table has the same floor", math.isclose(floor_ms, timings.ms("floor")))
+storing_ms = 1000 * 2 * 4 * math.prod(LAYER.values()) / timings.bytes_a_second()
+trail_mb = 4 * math.prod(LAYER.values()) / 8 / 1e6  # with a state for every 8 steps
 
 # %% [markdown] tags=["exercise"]
 # Before you look below: at $N = 16$, by what factor does fusion cut the bytes? Will it cut the time
@@ -1073,9 +1189,14 @@ floor_ms = max(bytes_ms, exponentials_ms)
 # scan is a factor of {{ unfused_ms / floor_ms:.0f }}.
 
 # %% tags=["hide-input"]
+for dim in (256, 5120):  # The sliders' ends. Batch and L are factors of all three counts.
+    for N in (1, 64):
+        _, moved, needed = count(1, dim, 512, N)
+        waits = moved / timings.bytes_a_second() > needed / timings.exponentials_a_second()
+        holds("only few states wait for memory", waits == (N == 1))
 figure(
-    memory.calculator(count, results.copy_bandwidth(), results.exp2_rate()),
-    caption="The function above, with sliders. Batch, dim and L stretch all three bars alike. "
+    memory.calculator(count, timings.bytes_a_second(), timings.exponentials_a_second()),
+    caption="The function above, with sliders. Batch, dim and L stretch all three bars. "
     "Only N changes the story: with few states the fused kernel waits for memory, and "
     "with many it waits for exponentials.",
     alt="Three bars show the time for unfused bytes, fused bytes and exponentials, with "
@@ -1096,21 +1217,22 @@ figure(
 
 
 # %%
-def predict(method):
+def predict(name, method):
     kernels, moved = tally.tally_method(method, **LAYER)
     return {
         "kernels": kernels,
         "GB moved": moved / 1e9,
-        "predicted ms": 1000 * moved / results.copy_bandwidth(),
-        "measured ms": results.ms(method),
+        "predicted ms": 1000 * moved / timings.bytes_a_second(),
+        "measured ms": timings.ms(name),
     }
 
 
-costs = pd.DataFrame.from_dict({m: predict(m) for m in ("sequential", "blelloch")}, orient="index")
-costs.round(1)
+loop_cost, tree_cost = predict("loop", "sequential"), predict("tree", "blelloch")
+pd.DataFrame({"loop": loop_cost, "tree": tree_cost}).round(1)
 
 # %% tags=["hide"]
-loop_cost, tree_cost = costs.loc["sequential"], costs.loc["blelloch"]
+holds("the tree moves more bytes", tree_cost["GB moved"] > loop_cost["GB moved"])
+holds("the tree wins", timings.gain("tree", "loop") > 1)
 
 # %% [markdown]
 # The tree moves {{ tree_cost["GB moved"] / loop_cost["GB moved"]:.1f }} times as many bytes as the
@@ -1126,9 +1248,13 @@ loop_cost, tree_cost = costs.loc["sequential"], costs.loc["blelloch"]
 # for each. It also reads one number from each row at a time, which is the worst stride of all. So
 # here the tree wins after all, in spite of its bytes.
 #
-# Even the faster of the two takes {{ costs["measured ms"].min() / floor_ms:.0f }} times as long as
+# Even the faster of the two takes {{ timings.ms("tree") / floor_ms:.0f }} times as long as
 # the floor. No choice of scan algorithm will close that gap, because the time is not going on the
-# scan. It is going on trips and launches.
+# scan. It is going on trips and launches. From now on the floor stands at the foot of our table,
+# with the memory that the results themselves take.
+
+# %% tags=["hide-input"]
+table.add("floor")
 
 # %% [markdown] tags=["exercise"]
 # At what $N$ do the two limits of the fused kernel meet? What does that say about a model with
@@ -1136,13 +1262,13 @@ loop_cost, tree_cost = costs.loc["sequential"], costs.loc["blelloch"]
 
 # %% [markdown] tags=["answer"]
 # When $N$ exponentials take as long as 8 bytes: on our card, at $N \approx$
-# {{ 8 * results.exp2_rate() / results.copy_bandwidth():.0f }}. Below that, an ideal kernel is
-# waiting for memory anyway, and more states would cost it nothing.
+# {{ 8 * timings.exponentials_a_second() / timings.bytes_a_second():.0f }}. Below that, an ideal
+# kernel is waiting for memory anyway, and more states would cost it nothing.
 
 # %% [markdown] tags=["remember"]
 # Count bytes, exponentials and launches before you time anything. Unfused, the scan is bound by
 # bytes. Fused, at $N = 16$, it is bound by exponentials. ([How the two limits are
-# measured](figures/measure/floors.py), [all the benchmarks](site/pages/benchmarks.md).)
+# measured](figures/measure/floors.py#cases), [all the benchmarks](site/pages/benchmarks.md).)
 
 # %% [markdown] page="triton"
 # # Triton from nothing
@@ -1161,11 +1287,17 @@ loop_cost, tree_cost = costs.loc["sequential"], costs.loc["blelloch"]
 # - A tile's sizes are powers of two, fixed when the kernel is compiled. A **mask** switches off the
 #   positions that hang over the end of the data.
 #
-# We will climb to Mamba by a ladder of four small kernels. Edit them and break them. `DEVICE` is
-# your GPU if you have one. If not, they run on the CPU in Triton's interpreter
-# (`TRITON_INTERPRET=1`), where even `print` works as usual.
+# We will climb to Mamba by a ladder of eight small kernels. They run on your GPU if you have one,
+# and if not, on the CPU in Triton's interpreter. Edit them and break them. A kernel that strays
+# outside its tensors can crash Python, so we launch ours through `guarded`, which watches every
+# load and store, and says what went wrong. Under it, even `print` works as usual.
 
 # %%
+from figures.ladder.checks import check_each, guarded_launcher
+from figures.notebook import NO_TRITON, have_triton
+from figures.puzzles.checker import attempt, solution
+from figures.puzzles.guard import guarded
+
 try:
     import triton
     import triton.language as tl
@@ -1192,18 +1324,62 @@ def running_sum(b_ptr, h_ptr, L, STEPS: tl.constexpr):
 if have_triton():
     b = torch.randn(3, 20, device=DEVICE)
     h = torch.empty_like(b)
-    running_sum[(3,)](b, h, L=20, STEPS=32)  # three programs
+    guarded(running_sum)[(3,)](b, h, L=20, STEPS=32)  # unguarded, it is running_sum[(3,)](...)
     check("rung 1 is cumsum", h, b.cumsum(-1))
 
 # %% [markdown]
 # Adding a tile to a pointer gives a tile of addresses, which one `tl.load` fetches. Masked
-# positions get the value `other`. Without the masks, the last twelve positions of one program's
-# tile would trample on the next row.
+# positions get the value `other`. Take the masks away, and see: the last twelve positions of
+# each program's tile trample on the next row, or on whatever lies beyond the tensor.
 #
 # The square brackets hold the grid: how many programs to start. A kernel returns nothing, so we
 # hand it a tensor to fill. `tl.constexpr` marks a value that is baked in at compile time, and each
 # new value compiles a new kernel.
-#
+
+# %% [markdown] tags=["exercise"]
+# **Puzzle 1: the drive.** Your turn to write. Multiply `delta` by `u`, two vectors of length `L`.
+# This time the programs share one row: program 0 takes the first `STEPS` positions, program 1 the
+# next, and the last one hangs over the end. Replace each `...` and run the cell. `attempt` tries
+# several sizes, and shows what you read or wrote wrongly. A mistake cannot crash anything.
+
+
+# %% tags=["needs-triton"]
+@triton.jit
+def my_drive(delta_ptr, u_ptr, drive_ptr, L, STEPS: tl.constexpr):
+    # delta, u, drive: (L,). One program for each STEPS positions.
+    t = ...  # this program's positions
+    ...  # load, multiply, store
+
+
+attempt("drive", my_drive)
+
+# %% tags=["answer", "hide-input"]
+solution("drive")
+
+# %% [markdown] tags=["exercise"]
+# **Puzzle 2: strides.** A tensor's rows need not lie end to end. `B[n, t]` is
+# `n * stride_n + t * stride_t` elements from the start, where the two **strides** are `B.stride()`.
+# Copy any such `B` into a contiguous `B.T`. A column of indices and a row of indices broadcast into
+# a 2-D tile, as in PyTorch. Yours overhangs on both axes: join two masks with `&`.
+
+
+# %% tags=["needs-triton"]
+@triton.jit
+def my_time_major(
+    B_ptr, out_ptr, N, L, stride_n, stride_t, STATES: tl.constexpr, STEPS: tl.constexpr
+):
+    # B: (N, L), strided. out: (L, N). One program for each STEPS steps.
+    n = tl.arange(0, STATES)[:, None]  # a column; STATES is N rounded up to a power of two
+    t = ...  # a row of this program's steps, (1, STEPS)
+    ...  # load, store
+
+
+attempt("time_major", my_time_major)
+
+# %% tags=["answer", "hide-input"]
+solution("time_major")
+
+# %% [markdown]
 # ## Rung 2: gates
 #
 # `tl.cumsum` is a special case of `tl.associative_scan`, which scans with any associative function
@@ -1230,7 +1406,7 @@ def gated_scan(a_ptr, b_ptr, h_ptr, L, STEPS: tl.constexpr):
 
 if have_triton():
     h = torch.empty(8, device=DEVICE)
-    gated_scan[(1,)](gates.to(DEVICE), tokens.to(DEVICE), h, L=8, STEPS=32)
+    guarded(gated_scan)[(1,)](gates.to(DEVICE), tokens.to(DEVICE), h, L=8, STEPS=32)
     check("rung 2 gives the eight readings", h, readings)
 
 # %% [markdown] tags=["aside"]
@@ -1240,6 +1416,30 @@ if have_triton():
 # [glued the bits of $a$ and $b$ together](https://github.com/triton-lang/triton/issues/2359), and
 # prised them apart inside the combine. [Scans over
 # tuples](https://github.com/triton-lang/triton/pull/2947) made that unnecessary.
+
+# %% [markdown] tags=["exercise"]
+# **Puzzle 3: a clock.** How long has the thermometer been in the water? Store the running sum of
+# each row of `delta`, and the row's total. A row may now be longer than a tile, so walk along it,
+# and carry what you have summed so far. `tl.sum(x, axis=0)` makes a tile into a scalar, and a
+# scalar is stored at one address, with no mask.
+
+
+# %% tags=["needs-triton"]
+@triton.jit
+def my_elapsed(delta_ptr, elapsed_ptr, total_ptr, L, STEPS: tl.constexpr):
+    # delta, elapsed: (rows, L). total: (rows,). One program for each row.
+    row = tl.program_id(0)
+    carry = 0.0  # a variable must keep its shape from one turn of a loop to the next
+    for start in range(0, L, STEPS):
+        t = start + tl.arange(0, STEPS)
+        ...  # load, store the running sum, update the carry
+    ...  # store the total
+
+
+attempt("elapsed", my_elapsed)
+
+# %% tags=["answer", "hide-input"]
+solution("elapsed")
 
 # %% [markdown]
 # ## Rung 3: a carry
@@ -1270,35 +1470,159 @@ def carried_scan(a_ptr, b_ptr, h_ptr, L: tl.constexpr, STEPS: tl.constexpr):
 if have_triton():
     a, b = (x[:2, :100].contiguous().to(DEVICE) for x in (long_a, long_b))
     h = torch.empty_like(b)
-    carried_scan[(2,)](a, b, h, L=100, STEPS=32)
+    guarded(carried_scan)[(2,)](a, b, h, L=100, STEPS=32)
     check("rung 3 scans 100 steps, 32 at a time", h, long_h[:2, :100])
+
+# %% [markdown] tags=["exercise"]
+# **Puzzle 4: the last state.** To go on generating after a prompt, a model needs only the state in
+# which the prompt left it. Scan each row with `then`, starting from $h_{-1}$ = `h0`, and store
+# $h_{L-1}$ alone. The last tile overhangs, and this time its extra steps lie between your answer
+# and the tile's end. What must they hold?
+
+
+# %% tags=["needs-triton"]
+@triton.jit
+def my_last_state(a_ptr, b_ptr, h0_ptr, last_ptr, L, STEPS: tl.constexpr):
+    # a, b: (rows, L). h0, last: (rows,). One program for each row.
+    row = tl.program_id(0)
+    carry = ...
+    for start in range(0, L, STEPS):
+        ...  # load, scan, update the carry
+    ...  # store it
+
+
+attempt("last_state", my_last_state)
+
+# %% tags=["answer", "hide-input"]
+solution("last_state")
 
 # %% [markdown]
 # This is already a useful kernel, and `scan(..., method="triton")` is [its grown-up
-# form](kernels/mamba_kernels/scans/fused/kernels.py), which does not bake in `L`. Predict its
-# speed: it reads two tensors and writes one, exactly as `a * b` does, so at best it should take as
-# long as one multiplication. On {{ 8 * 1536:,d }} rows of 4,096 steps, the kernel reaches
-# {{ results.first_order_share():.0% }} of that speed. The tree that seemed so costly in PyTorch
-# hides behind the wait for memory.
+# form](kernels/mamba_kernels/scans/fused/kernels.py#scan_forward_kernel), which does not bake in
+# `L`. Predict its speed: it reads two tensors and writes one, exactly as `a * b` does, so at best
+# it should take as long as one multiplication. On {{ 8 * 1536:,d }} rows of 4,096 steps, the kernel
+# reaches {{ results.first_order_share():.0% }} of that speed. The tree that seemed so costly in
+# PyTorch hides behind the wait for memory.
 
 # %% tags=["hide-input"]
+chart = charts.first_order_benchmark()
+shows(
+    chart,
+    "ours follows the multiplication",
+    lambda y: (y["our kernel"] / y["a * b"]).between(0.9, 1.1),
+    "speed",
+    where={"pass": [FORWARD]},
+)
 figure(
-    charts.first_order_benchmark(),
-    caption="The plain scan beside the accelerated-scan library's three and a bare "
-    "multiplication. Higher is faster. Going forward, ours follows the multiplication "
-    "up to the ceiling, the speed of memory. These are the kernels alone: with Python's "
-    "time added, our shortest calls with backward are slower than its CUDA scan.",
+    chart,
+    caption="The package's plain scan beside the accelerated-scan library's. Higher is faster. "
+    "Going forward, ours follows a bare multiplication up to the ceiling, the speed of memory.",
     alt="Bandwidth against sequence length for our Triton scan, three other scans and an "
     "elementwise product.",
 )
 
 # %% [markdown]
+# Rungs 2 and 3 fit the socket in the selective scan, so they can join the table: rung 2 with a
+# whole row in its tile, and rung 3 with 512 steps. Wherever a rung does only part of our layer,
+# [PyTorch does the rest](figures/ladder/rows.py#_unfused). Here that still makes the six big trips,
+# so neither can beat {{ unfused_ms:.1f }} ms.
+
+# %% tags=["hide-input"]
+holds("neither beats the six trips", min(timings.ms("rung 2"), timings.ms("rung 3")) > unfused_ms)
+table.add("rung 3")
+
+# %% [markdown] tags=["exercise"]
+# Training often packs several documents into one row. Without changing `gated_scan`, make it start
+# afresh at cup 4. Then think: what if an earlier document has produced a NaN?
+
+# %% [markdown] tags=["answer"]
+# Set that step's gate to zero. But zero times NaN is NaN, so one bad document would poison all the
+# later ones. So `selective_scan` takes the boundaries, as `cu_seqlens`, and gives each document a
+# scan of its own.
+
+# %% tags=["answer", "needs-triton"]
+if have_triton():
+    cut = gates * (torch.arange(8) != 4)
+    h = torch.empty(8, device=DEVICE)
+    guarded(gated_scan)[(1,)](cut.to(DEVICE), tokens.to(DEVICE), h, L=8, STEPS=32)
+    check("the last four cups start from zero", h[4:], scan(gates[4:], tokens[4:]))
+
+# %% [markdown] tags=["remember"]
+# A Triton program loads tiles, computes and stores. Whatever it does not store costs no bytes. A
+# loop over tiles, with a carry, handles any length.
+# ([Rung 3, grown up](kernels/mamba_kernels/scans/fused/kernels.py#scan_forward_kernel),
+# [test](tests/scans/test_scan_fused.py#test_carries_between_tiles).)
+
+# %% [markdown] page="forward" nav="The fused forward"
+# # The fused forward
+#
+# *Rung 3 runs at the speed of memory. Why is our layer still so slow?*
+#
+# Because a kernel that is *given* $a$ and $b$ has to read those enormous tensors, and somebody has
+# to write them first. The next three rungs make them on the chip. The two ends of that job you
+# can write already.
+
+# %% [markdown] tags=["exercise"]
+# **Puzzle 5: discretize.** Make one channel's gates and tokens: $a = e^{\Delta A}$ and
+# $b = \Delta u B$, with $\Delta = \log(1 + e^{\text{delta} + \text{bias}})$. You have `tl.exp` and
+# `tl.log`. One tile covers the row, and we ask you to store all of it, overhang included, so that
+# we can see it. A step that overhangs must be a skipped cup, $(1, 0)$. Is `other=0.0` enough?
+
+
+# %% tags=["needs-triton"]
+@triton.jit
+def my_discretize(
+    u_ptr, delta_ptr, bias_ptr, A_ptr, B_ptr, a_ptr, b_ptr,
+    L, N: tl.constexpr, STEPS: tl.constexpr,
+):  # fmt: skip
+    # u, delta: (dim, L). bias: (dim,). A: (dim, N). B: (N, L). a, b: (dim, N, STEPS).
+    channel = tl.program_id(0)
+    n, t = tl.arange(0, N)[:, None], tl.arange(0, STEPS)[None, :]
+    ...  # load
+    step = ...  # Δ, (1, STEPS)
+    ...  # store a and b
+
+
+attempt("discretize", my_discretize)
+
+# %% [markdown] tags=["answer"]
+# No. A loaded 0 becomes $\operatorname{softplus}(\text{bias})$, which is positive, and the state
+# would go on leaking. $\Delta$ must be zeroed *after* the softplus.
+
+# %% tags=["answer", "hide-input"]
+solution("discretize")
+
+# %% [markdown] tags=["exercise"]
+# **Puzzle 6: read out.** Given the states, compute
+# $\text{out} = \bigl(\sum_n C_n h_n + D u\bigr) \, z \, \sigma(z)$. You have `tl.sigmoid`. No step
+# depends on another, so the grid has a second axis, for tiles of time. `N` need not be a power of
+# two. An overhanging step is never stored, but an overhanging *state* goes into your sum.
+
+
+# %% tags=["needs-triton"]
+@triton.jit
+def my_read_out(
+    h_ptr, C_ptr, D_ptr, u_ptr, z_ptr, out_ptr,
+    N, L, STATES: tl.constexpr, STEPS: tl.constexpr,
+):  # fmt: skip
+    # h: (dim, N, L). C: (N, L). D: (dim,). u, z, out: (dim, L).
+    channel, tile = tl.program_id(0), tl.program_id(1)
+    n = tl.arange(0, STATES)[:, None]  # STATES is N rounded up to a power of two
+    ...  # load, sum over the states, store
+
+
+attempt("read_out", my_read_out)
+
+# %% tags=["answer", "hide-input"]
+solution("read_out")
+
+# %% [markdown]
 # ## Rung 4: many states
 #
-# But a kernel that is *given* $a$ and $b$ still has to read those enormous tensors. The last rung
-# makes them on the chip. Each program takes one channel of one sequence, and its tile gains an axis
-# for the $N$ states. It loads the small things, broadcasts them into gates and tokens, scans, and
-# sums the states away again before it stores anything.
+# Each program takes one channel of one sequence, so the grid has two axes, and
+# `tl.num_programs(0)` is `dim`. The tile gains an axis for the $N$ states, where $N$ must be a
+# power of two. The program loads the small things, broadcasts them into gates and tokens, scans,
+# and sums the states away again before it stores anything.
 
 
 # %% tags=["needs-triton"]
@@ -1329,50 +1653,48 @@ def tiny_mamba(
         carry = tl.sum(tl.where(t == start + STEPS - 1, h, 0.0), axis=1, keep_dims=True)
 
 
-if have_triton():  # the inputs of the very first exercise
-    y = torch.empty_like(u, device=DEVICE)
-    tiny_mamba[(dim, batch)](*(x.to(DEVICE) for x in (u, delta, A, B, C)), y, L, N, STEPS=32)
-    check("rung 4 is a fused selective scan", y, by_loop)
+if have_triton():
+    core = sample["u"], F.softplus(sample["delta"]), sample["A"], sample["B"], sample["C"]
+    core = [x.to(DEVICE) for x in core]
+    y = torch.empty_like(core[0])
+    guarded(tiny_mamba)[3, 2](*core, y, L=37, N=4, STEPS=32)  # 3 channels of 2 sequences
+    check("rung 4 is a fused selective scan", y, selective_scan(*core, method="sequential"))
 
 # %% [markdown]
 # That is Mamba's hardware-aware scan, in twenty lines. No tensor of shape (batch, dim, N, L) ever
 # exists.
 
 # %% [markdown] tags=["exercise"]
-# Training often packs several documents into one row. Without changing `gated_scan`, make it start
-# afresh at cup 4. Then think: what if an earlier document has produced a NaN?
+# **Puzzle 7: the fused forward.** Put the pieces together, without looking back if you can. From
+# the state `h0`, scan $a = e^{\Delta A}$ and $b = \Delta u B$, and store $y = \sum_n C_n h_n$. Here
+# `delta` is already $\Delta$. Leave a trail for the backward pass too: in `saved`, the state that
+# *enters* each chunk of `STEPS` steps. The first is `h0` itself.
 
-# %% [markdown] tags=["answer"]
-# Set that step's gate to zero. But zero times NaN is NaN, so one bad document would poison all the
-# later ones. So `selective_scan` takes the boundaries, as `cu_seqlens`, and gives each document a
-# scan of its own.
 
-# %% tags=["answer", "needs-triton"]
-if have_triton():
-    cut = gates * (torch.arange(8) != 4)
-    h = torch.empty(8, device=DEVICE)
-    gated_scan[(1,)](cut.to(DEVICE), tokens.to(DEVICE), h, L=8, STEPS=32)
-    check("the last four cups start from zero", h[4:], scan(gates[4:], tokens[4:]))
+# %% tags=["needs-triton"]
+@triton.jit
+def my_forward(
+    u_ptr, delta_ptr, A_ptr, B_ptr, C_ptr, h0_ptr, y_ptr, saved_ptr,
+    L, N: tl.constexpr, STEPS: tl.constexpr,
+):  # fmt: skip
+    # u, delta, y: (batch, dim, L). A: (dim, N). B, C: (batch, N, L).
+    # h0: (batch, dim, N). saved: (batch, dim, chunks, N).
+    channel, sequence = tl.program_id(0), tl.program_id(1)
+    dim, chunks = tl.num_programs(0), tl.cdiv(L, STEPS)  # cdiv divides, and rounds up
+    ...
 
-# %% [markdown] tags=["remember"]
-# A Triton program loads tiles, computes and stores. Whatever it does not store costs no bytes. A
-# loop over tiles, with a carry, handles any length.
-# ([Module](kernels/mamba_kernels/scans/fused/kernels.py), [tests](tests/scans/test_scan.py).)
 
-# %% [markdown] page="forward" nav="The fused forward"
-# # The fused forward
+attempt("forward", my_forward)
+
+# %% tags=["answer", "hide-input"]
+solution("forward")
+
+# %% [markdown]
+# ## Rung 5: many channels
 #
-# *Rung 4 is correct, and moves few bytes. What stands between it and the floor?*
-#
-# Mostly, the talk between threads. Rung 4 lays time across the threads of a warp, so every state
-# goes through five rounds of shuffles, each with a combine, where a loop would do one multiply-add.
-# And with one channel to a program, each of 1,536 channels fetches the same $B$ and $C$ again.
-#
-# The kernel that we ship makes two changes. A program takes several channels, which share what it
-# loads of $B$ and $C$. And it turns the tile round, so that **a thread owns a few states, and does
-# all their steps itself**. Our layer has nearly 200,000 independent recurrences, enough to keep
-# every thread busy without ever cutting one up. After all those trees, the fastest scan is the loop
-# that we began with, run in registers.
+# All the channels share $B$ and $C$, and yet each of rung 4's 1,536 programs fetches them afresh.
+# So give a program a **band** of several channels. The tile now has three axes, (steps, states,
+# channels). Why time goes first is a story for [later](#which-thread-holds-what).
 
 # %% tags=["hide-input"]
 figure(
@@ -1384,168 +1706,138 @@ figure(
     "gates and tokens, then states, then the output, with a carry looping back.",
 )
 
-# %% [markdown]
-# A tile now has axes for steps, states and channels. You cannot tell Triton which thread should
-# hold what, but you can know its habits. It deals out the last axis to threads first, then the one
-# before, and whatever is left over stays within each thread. So putting time *first* is what keeps
-# it there. (The [real shape](kernels/mamba_kernels/selective/fused/layout.py) has two more axes.
-# One lets a thread hold two channels, and the other seats threads beside those that read the same
-# shared memory.)
-
-# %% tags=["hide-input"]
-from mamba_kernels.selective.fused.plan import plan_forward
-
-plan = plan_forward(8 * 1536, 1536, 16, 2048, 132)  # our layer, on an H100's 132 processors
-figure(
-    hardware.owners(plan.tile),
-    caption="Our layer's tile, seen end on, with time going into the page. Each square is one "
-    "recurrence, and bears the number of the thread that runs it. No thread needs "
-    "another's help to scan.",
-    alt="A grid of states by channels, numbered by thread. Thread 0's squares are "
-    "highlighted, and drawn again as rows of steps.",
-)
-
-# %% [markdown]
-# Now we can read the kernel, from the inside out.
-#
-# ## Discretize
-#
-# $$
-# {\color{#d98e00} a} = e^{\Delta A} = 2^{\Delta \cdot A \log_2 e},
-# \qquad {\color{#009e73} b} = (\Delta u) \, B
-# $$
-#
-# The hardware's exponential is base 2. So we multiply $A$ by $\log_2 e$ once, before the loop, and
-# call that the `rate`. We also form $\Delta u$, the `drive`, once for all $N$ states. The principle
-# is the same in both: whatever happens for every state is paid for sixteen times, so move all that
-# you can outside.
-
-# %% tags=["hide-input"]
-source("selective/fused/equations.py", "discretize")
-
-# %% [markdown]
-# `ZOH` is a compile-time constant, so that `if` costs nothing. The branch that is not taken is
-# never compiled.
-#
-# ## Scan
-#
-# $$
-# {\color{#2589cc} h_t} = {\color{#d98e00} a_t} \, {\color{#2589cc} h_{t-1}} + {\color{#009e73} b_t}
-# $$
-
-# %% tags=["hide-input"]
-source("selective/fused/equations.py", "scan_tile")
-
-# %% [markdown]
-# Here is our line at last, as it runs. `tl.static_range` unrolls the loop, so `t` is a constant in
-# each copy. [`pick`](kernels/mamba_kernels/selective/fused/layout.py#pick) is rung 3's trick for
-# reading one step of a tile, and `tl.where` writes one. They look costly, but when one thread holds
-# every step, the compiler sees that they only name a register. What remains is one multiply-add for
-# each step of each state. The forward pass ignores `before`, which is there for the backward.
-#
-# ## Load, and mind the edges
-#
-# Lengths are rarely a multiple of the tile. The steps that hang over the end are computed like any
-# others, and they must leave the state alone, since a caller may ask for it.
-
-# %% [markdown] tags=["exercise"]
-# The kernel loads `u`, `delta` and `B`, and not $a$ and $b$. Which fill values turn an overhanging
-# step into the identity, $(1, 0)$? Is `other=0.0` on every load enough?
-
-# %% [markdown] tags=["answer"]
-# We need $\Delta = 0$: a skipped cup. But a loaded 0 becomes
-# $\operatorname{softplus}(0 + \text{bias})$, which is positive, and the state would go on leaking.
-# So $\Delta$ must be zeroed *after* the softplus. The outputs do not show this bug; only the last
-# state does.
-
-# %% tags=["answer"]
-padded = {name: F.pad(x, (0, 11)) if x.ndim == 3 else x for name, x in sample.items()}
-_, right = selective_scan(**sample, delta_softplus=True, return_last_state=True)
-_, leaked = selective_scan(**padded, delta_softplus=True, return_last_state=True)
-print(f"zeros before the softplus put the last state {relative_error(leaked, right):.0%} off")
-
-padded["delta"][..., 37:] = -torch.inf  # softplus gives 0
-_, kept = selective_scan(**padded, delta_softplus=True, return_last_state=True)
-check("zeros after it leave the state alone", kept, right)
-
-# %% tags=["hide-input"]
-source("selective/fused/memory.py", "load", "load_delta")
-
-# %% [markdown]
-# `piece` says which sequence, channels and steps this program has been given, and `inside` is false
-# where the tile overhangs them. Every load widens to fp32. Half precision is for storage only: a
-# bf16 state of 256 could not even count up to 257.
-#
-# ## One tile
-#
-# $$
-# \text{out}_t = \Bigl( \sum_n C_{t,n} \, {\color{#2589cc} h_{t,n}} +
-# D \, {\color{#009e73} u_t} \Bigr) \, z_t \, \sigma(z_t)
-# $$
-#
-# Now we can put the five equations together. `x` holds the pointers to the inputs, `skip` is $D$,
-# and `K` holds the compile-time constants. These small functions are all inlined, so they cost
-# nothing to call.
-
-# %% tags=["hide-input"]
-source("selective/fused/forward_kernels.py", "load_and_discretize", "forward_tile")
-
-# %% [markdown]
-# Threads still talk in two places. $\Delta$ and the drive are computed once, and handed through
-# shared memory to the threads that need them (`for_each_state`). And the threads that share a
-# channel add up their parts of $y$ (`sum_over_states`). As for $B$ and $C$, every program reads
-# them, so [a tiny kernel](kernels/mamba_kernels/selective/fused/preparation.py#time_major_kernel)
-# first copies them into the order and the precision in which they will be wanted.
-#
-# ## The walk
-#
-# The kernel itself is rung 3: a loop over tiles, with a carry. `num_stages` asks Triton to start
-# fetching the next tiles while this one is computed, so that the wait for memory hides behind the
-# exponentials. Two things here are for later. `saved` is for [the backward
-# pass](#recomputation-and-the-fused-backward), and `cross_pieces` does nothing unless [a sequence
-# is split](#when-there-are-too-few-rows) between programs.
-
-# %% tags=["hide-input"]
-source("selective/fused/forward_kernels.py", "forward_kernel")
-
-# %% [markdown]
-# Here it runs on our awkward little sample, in which neither the 3 channels nor the 37 steps fill a
-# tile.
 
 # %% tags=["needs-triton"]
-if have_triton():
-    leaves = {name: x.detach().to(DEVICE).requires_grad_() for name, x in sample.items()}
-    fused_out = selective_scan(**leaves, delta_softplus=True, method="triton")
-    check("the fused kernel gives the five equations", fused_out, truth)
+@triton.jit
+def banded_mamba(
+    u_ptr, delta_ptr, A_ptr, B_ptr, C_ptr, y_ptr,
+    dim, L: tl.constexpr, N: tl.constexpr, STEPS: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
+    d = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[None, :]  # (1, CHANNELS)
+    sequence, n = tl.program_id(1), tl.arange(0, N)
+    A = tl.load(A_ptr + d * N + n[:, None], mask=d < dim, other=0.0)  # (N, CHANNELS)
+    carry = tl.zeros((N, CHANNELS), tl.float32)
+    for start in range(0, L, STEPS):
+        t = start + tl.arange(0, STEPS)[:, None]  # (STEPS, 1)
+        own, inside = (sequence * dim + d) * L + t, (t < L) & (d < dim)  # (STEPS, CHANNELS)
+        shared = (sequence * N + n) * L + t  # (STEPS, N)
+        u = tl.load(u_ptr + own, mask=inside, other=0.0)
+        delta = tl.load(delta_ptr + own, mask=inside, other=0.0)
+        B = tl.load(B_ptr + shared, mask=t < L, other=0.0)[:, :, None]  # once for all the band
+        C = tl.load(C_ptr + shared, mask=t < L, other=0.0)[:, :, None]
 
-# %% tags=["hide"]
-kernel_ms = partial(results.ms, kernels_alone=True)
+        a, b = tl.exp(delta[:, None, :] * A), (delta * u)[:, None, :] * B  # (STEPS, N, CHANNELS)
+        kept, from_zero = tl.associative_scan((a, b), 0, then)
+        h = kept * carry + from_zero
+        carry = tl.sum(tl.where(t[:, :, None] == start + STEPS - 1, h, 0.0), axis=0)
+        tl.store(y_ptr + own, tl.sum(C * h, axis=1), mask=inside)
+
+
+if have_triton():
+    core = sample["u"], F.softplus(sample["delta"]), sample["A"], sample["B"], sample["C"]
+    core = [x.to(DEVICE) for x in core]
+    y = torch.empty_like(core[0])
+    guarded(banded_mamba)[1, 2](*core, y, dim=3, L=37, N=4, STEPS=32, CHANNELS=4)
+    check("rung 5 takes three channels at once", y, selective_scan(*core, method="sequential"))
 
 # %% [markdown]
-# ## Against the floor
+# ## Rung 6: the five equations
 #
-# We predicted that our layer could not take less than {{ floor_ms:.2f }} ms, and that a perfect
-# unfused scan would take {{ unfused_ms:.1f }} ms. Leaving out Python's time, our kernels take
-# **{{ kernel_ms("ours"):.2f }} ms**, and mamba-ssm's {{ kernel_ms("mamba-ssm"):.2f }} ms.
+# PyTorch is still doing the softplus before our kernel, and the skip and the mute after it, with a
+# trip for each. This rung takes them in, and is the complete forward pass. Three things to notice:
 #
-# So we are at {{ kernel_ms("ours") / floor_ms:.1f }} times the floor. What did the count leave
-# out? The softplus and the sigmoid use the exponential units three more times for each element,
-# which makes 19 operations and not 16. And those units are busy only if they are fed. Each
-# exponential comes with four other instructions (two multiplications to discretize, a multiply-add
-# to scan, another to read out), and with its share of loading, converting and talking. A processor
-# can start only about eight instructions in the time of one exponential, so there is little slack.
+# - Every load widens to fp32, and `tl.store` narrows again by itself. Half precision is for storage
+#   only: a bf16 state of 256 could not even count up to 257.
+# - $\Delta$ is zeroed after the softplus where the tile overhangs, as in puzzle 5.
+# - The carry that enters each tile is written to `saved`. The backward pass will follow that
+#   **trail**.
 #
-# The rest we learned from a profiler. The talk that remains, and the loads of $B$ and $C$, all go
-# through one pipe in each processor, and it is a bottleneck too. A GPU hides such waits by turning
-# to another warp. But our warps hold so many registers that only a few fit at once, and sometimes
-# all of them are waiting. A floor assumes that everything overlaps perfectly. It tells you when to
-# stop trying, not what you will get.
+# A kernel may call other `@triton.jit` functions, which are inlined and cost nothing. A plain
+# Python function, the **launcher**, allocates the results and starts the programs, each with
+# `num_warps` warps.
+
+
+# %% tags=["needs-triton"]
+@triton.jit
+def load(pointers, mask):
+    return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def softplus(x):  # log(1 + exp(x)), in a form that cannot overflow
+    return tl.maximum(x, 0.0) + tl.log(1 + tl.exp(-tl.abs(x)))
+
+
+@triton.jit
+def forward_kernel(
+    u_ptr, delta_ptr, A_ptr, B_ptr, C_ptr, D_ptr, z_ptr, bias_ptr, out_ptr, saved_ptr,
+    dim, L: tl.constexpr, N: tl.constexpr, STEPS: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
+    d = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    sequence, n = tl.program_id(1), tl.arange(0, N)
+    cell, real = d * N + n[:, None], d < dim  # a place in (dim, N); a channel that exists
+    A, D, bias = load(A_ptr + cell, real), load(D_ptr + d, real), load(bias_ptr + d, real)
+    carry = tl.zeros((N, CHANNELS), tl.float32)
+    for start in range(0, L, STEPS):
+        slot = sequence * tl.cdiv(L, STEPS) + start // STEPS
+        tl.store(saved_ptr + slot * dim * N + cell, carry, mask=real)
+        t = start + tl.arange(0, STEPS)[:, None]
+        own, inside = (sequence * dim + d) * L + t, (t < L) & real  # (STEPS, CHANNELS)
+        shared = (sequence * N + n) * L + t  # (STEPS, N)
+        u, z = load(u_ptr + own, inside), load(z_ptr + own, inside)
+        B, C = load(B_ptr + shared, t < L)[:, :, None], load(C_ptr + shared, t < L)[:, :, None]
+
+        delta = tl.where(inside, softplus(load(delta_ptr + own, inside) + bias), 0.0)  # step size
+        a, b = tl.exp(delta[:, None, :] * A), (delta * u)[:, None, :] * B  # discretize
+        kept, from_zero = tl.associative_scan((a, b), 0, then)  # scan
+        h = kept * carry + from_zero
+        carry = tl.sum(tl.where(t[:, :, None] == start + STEPS - 1, h, 0.0), axis=0)
+        y = tl.sum(C * h, axis=1) + D * u  # read out
+        tl.store(out_ptr + own, y * z * tl.sigmoid(z), mask=inside)  # mute
+
+
+def fused_forward(u, delta, A, B, C, D, z, delta_bias):
+    (batch, dim, L), N = u.shape, A.shape[1]
+    STEPS, CHANNELS, warps = 32, 4, 4
+    inputs = [x.contiguous() for x in (u, delta, A, B, C, D, z, delta_bias)]
+    out = torch.empty_like(inputs[0])
+    saved = torch.empty(batch, triton.cdiv(L, STEPS), dim, N, device=u.device)
+    grid = triton.cdiv(dim, CHANNELS), batch
+    forward_kernel[grid](*inputs, out, saved, dim, L, N, STEPS, CHANNELS, num_warps=warps)
+    return out, saved
+
+
+on_device = [x.to(DEVICE) for x in sample.values()]
+if have_triton():  # neither the 3 channels nor the 37 steps fill a tile
+    out, saved = guarded_launcher(fused_forward)(*on_device)
+    check("rung 6 gives the five equations", out, truth)
+
+# %% [markdown] tags=["exercise"]
+# Rungs 4, 5 and 6 all compute the same exponentials. Which of the three changes will gain the most
+# on our layer?
+
+# %% [markdown] tags=["answer"]
+# The first, by far: it removes the tensors that are $N$ times too large. It is
+# {{ timings.gain("rung 4", "rung 3"):.1f }} times as fast as rung 3, and the other two together
+# make a further factor of {{ timings.gain("rung 6", "rung 4"):.1f }}.
+
+# %% tags=["hide-input"]
+gains = [timings.gain(f"rung {i}", f"rung {i - 1}") for i in (4, 5, 6)]
+holds("rung 4 gains the most, by far", gains[0] > 2 * max(gains[1:]))
+holds("rung 5 is no faster", gains[1] <= 1)
+table.add("rung 6")
+
+# %% [markdown]
+# These few lines have brought us from {{ timings.ms("tree") / floor_ms:.0f }} times the floor to
+# {{ timings.ms("rung 6") / floor_ms:.0f }}. But rung 5, which should have helped, has not. It loads
+# less, and wastes the saving on talk between threads. We will [cash it in](#closing-the-gap) once
+# the kernel can learn.
 
 # %% [markdown] tags=["remember"]
-# Give each thread whole recurrences, keep $a$, $b$ and $h$ in registers, and do as little as
-# possible for each state. Pad with $\Delta = 0$.
-# ([Module](kernels/mamba_kernels/selective/fused/forward_kernels.py),
-# [tests](tests/selective/test_fused.py).)
+# Load the thin tensors, make $a$, $b$ and $h$ in registers, and sum them away before you store.
+# Compute in fp32, and pad with $\Delta = 0$.
+# ([Code](kernels/mamba_kernels/selective/fused/forward_kernels.py#forward_tile),
+# [test](tests/figures/test_ladder.py#test_each_rung_and_edit_agrees_with_autograd).)
 
 # %% [markdown] page="backward"
 # # Backward is a reversed scan
@@ -1608,18 +1900,18 @@ da, db = scan_backward(gates, readings, dh=only_the_last)
 print("1 / g =", 1 / db)
 
 a, b = gates.clone().requires_grad_(), tokens.clone().requires_grad_()
-sequential_scan(a, b, zero)[-1].backward()  # autograd, through the plain loop
-check("the gates' gradient", da, a.grad)
-check("the tokens' gradient", db, b.grad)
+by_autograd = torch.stack(torch.autograd.grad(sequential_scan(a, b, zero)[-1], [a, b]))
+check("the gates' gradient", da, by_autograd[0])
+check("the tokens' gradient", db, by_autograd[1])
 
 # %% [markdown]
 # The package's [general form](kernels/mamba_kernels/scans/derivatives.py#gradients) is the same few
 # lines, for any axis and direction.
 #
-# ## Rung 5: a kernel that PyTorch can differentiate
+# ## Rung 7: the reversed scan
 #
-# In a kernel, reversing and shifting copy nothing. They are just different addresses: count `t`
-# downwards, and load the gate from one place further on. The combine is rung 2's, unchanged. A
+# In a kernel, shifting copies nothing: we just load the gate from one place further on. And
+# `reverse=True` scans a tile from its far end, with rung 2's combine unchanged. A
 # `torch.autograd.Function` then tells PyTorch which kernel is the other's backward, and what to
 # keep between them.
 
@@ -1627,44 +1919,59 @@ check("the tokens' gradient", db, b.grad)
 # %% tags=["needs-triton"]
 @triton.jit
 def gated_scan_backward(a_ptr, h_ptr, dh_ptr, da_ptr, db_ptr, L, STEPS: tl.constexpr):
-    t = L - 1 - tl.arange(0, STEPS)  # the last step first
+    t = tl.arange(0, STEPS)
     at = tl.program_id(0) * L + t
-    next_a = tl.load(a_ptr + at + 1, mask=(t >= 0) & (t + 1 < L), other=1.0)
-    previous_h = tl.load(h_ptr + at - 1, mask=t >= 1, other=0.0)
-    dh = tl.load(dh_ptr + at, mask=t >= 0, other=0.0)
-    _, g = tl.associative_scan((next_a, dh), axis=0, combine_fn=then)
-    tl.store(da_ptr + at, g * previous_h, mask=t >= 0)
-    tl.store(db_ptr + at, g, mask=t >= 0)
+    next_a = tl.load(a_ptr + at + 1, mask=t + 1 < L, other=1.0)
+    previous_h = tl.load(h_ptr + at - 1, mask=(t >= 1) & (t < L), other=0.0)
+    dh = tl.load(dh_ptr + at, mask=t < L, other=0.0)
+    _, g = tl.associative_scan((next_a, dh), 0, then, reverse=True)
+    tl.store(da_ptr + at, g * previous_h, mask=t < L)
+    tl.store(db_ptr + at, g, mask=t < L)
 
 
-class GatedScan(torch.autograd.Function):  # for one row of up to 32 steps
+class GatedScan(torch.autograd.Function):  # for contiguous (rows, L), with a whole row in one tile
     @staticmethod
     def forward(ctx, a, b):
-        h = torch.empty_like(b)
-        gated_scan[(1,)](a, b, h, len(a), STEPS=32)
+        h, (rows, L) = torch.empty_like(b), b.shape
+        ctx.STEPS = max(triton.next_power_of_2(L), 128)  # at least a step for every thread
+        gated_scan[(rows,)](a, b, h, L, ctx.STEPS)
         ctx.save_for_backward(a, h)
         return h
 
     @staticmethod
     def backward(ctx, dh):
         a, h = ctx.saved_tensors
-        da, db = torch.empty_like(a), torch.empty_like(h)
-        gated_scan_backward[(1,)](a, h, dh.contiguous(), da, db, len(a), STEPS=32)
+        da, db, (rows, L) = torch.empty_like(a), torch.empty_like(h), h.shape
+        gated_scan_backward[(rows,)](a, h, dh.contiguous(), da, db, L, ctx.STEPS)
         return da, db
 
 
 if have_triton():
-    a, b = (x.to(DEVICE).clone().requires_grad_() for x in (gates, tokens))
-    GatedScan.apply(a, b)[-1].backward()
-    check("rung 5 gives both gradients", torch.cat([a.grad, b.grad]), torch.cat([da, db]))
+    a, b = gates.to(DEVICE), tokens.to(DEVICE)
+    dh, da, db = only_the_last.to(DEVICE), torch.empty_like(a), torch.empty_like(b)
+    guarded(gated_scan_backward)[(1,)](a, readings.to(DEVICE), dh, da, db, L=8, STEPS=128)
+    check("rung 7 gives both gradients", torch.stack([da, db]), by_autograd)
+
+    leaves = [x[None].clone().requires_grad_() for x in (a, b)]
+    last_reading = GatedScan.apply(*leaves)[0, -1]
+    check("and PyTorch finds it", torch.cat(torch.autograd.grad(last_reading, leaves)), by_autograd)
+
+# %% [markdown]
+# Put this in the socket, with autograd for everything round it, and our layer can train. The table
+# gains two columns, for a forward and a backward pass together.
+
+# %% tags=["hide-input"]
+table.add("rung 7")
 
 # %% [markdown] tags=["exercise"]
 # This backward pass has a bug, and yet it passed its author's test. Find the bug, and guess the
 # test.
 #
 # ```python
-# g = scan(a, dh, reverse=True)
-# da, db = g * previous_h, g
+# def buggy_backward(a, h, dh):
+#     previous_h = F.pad(h[..., :-1], (1, 0))
+#     g = scan(a, dh, reverse=True)
+#     return g * previous_h, g
 # ```
 
 # %% [markdown] tags=["answer"]
@@ -1676,6 +1983,30 @@ for name, a in {"equal gates": torch.full((8,), 0.5), "our gates": gates}.items(
     _, right = scan_backward(a, readings, only_the_last)
     wrong = scan(a, only_the_last, reverse=True)
     print(f"{name}: error {relative_error(wrong, right):.2f}")
+
+# %% [markdown] tags=["exercise"]
+# **Puzzle 8: the reversed scan.** Compute $g_t = a_{t+1} g_{t+1} + dh_t$ for a row of any length,
+# with nothing beyond its last step, and then the initial state's gradient, `dh0` $= a_0 g_0$. Take
+# the chunks from last to first. With `reverse=True`, `tl.associative_scan` starts from a tile's far
+# end, and `then` serves unchanged. Which step's $g$ is the carry? Mind the mask on $a_{t+1}$.
+
+
+# %% tags=["needs-triton"]
+@triton.jit
+def my_reversed_scan(a_ptr, dh_ptr, g_ptr, dh0_ptr, L, STEPS: tl.constexpr):
+    # a, dh, g: (rows, L). dh0: (rows,). One program for each row.
+    row = tl.program_id(0)
+    carry = 0.0
+    for chunk in range(tl.cdiv(L, STEPS) - 1, -1, -1):  # cdiv divides, and rounds up
+        t = chunk * STEPS + tl.arange(0, STEPS)
+        ...  # load, scan, store, update the carry
+    ...  # store dh0
+
+
+attempt("reversed_scan", my_reversed_scan)
+
+# %% tags=["answer", "hide-input"]
+solution("reversed_scan")
 
 # %% [markdown]
 # ## Every gradient of the selective scan
@@ -1764,8 +2095,10 @@ def selective_backward(dout, u, delta, A, B, C, D, z, delta_bias):
     }
 
 
-dout = torch.randn(truth.shape)
-true_gradients = dict(zip(exact, torch.autograd.grad(truth, [*exact.values()], dout), strict=True))
+dout = torch.randn(truth.shape, generator=torch.Generator().manual_seed(1))
+exact = {name: x.double().requires_grad_() for name, x in sample.items()}
+gradients = torch.autograd.grad(selective_loop(**exact), list(exact.values()), dout.double())
+true_gradients = dict(zip(exact, gradients, strict=True))
 for name, gradient in selective_backward(dout, **sample).items():
     check(f"d{name}", gradient, true_gradients[name])
 
@@ -1787,7 +2120,8 @@ check("the slopes of w", torch.stack([a, (step * a - w) / rate]), slopes)
 # %% [markdown] tags=["remember"]
 # The gradient of a scan is a reversed scan, with the gates shifted by one. Everything else is
 # products and sums, but some of those products need the forward states.
-# ([Module](kernels/mamba_kernels/scans/derivatives.py), [tests](tests/scans/test_scan.py).)
+# ([Code](kernels/mamba_kernels/scans/derivatives.py#gradients),
+# [test](tests/scans/test_scan.py#test_initial_state_and_its_gradient).)
 
 # %% [markdown] page="recomputation" nav="Recomputation"
 # # Recomputation and the fused backward
@@ -1795,23 +2129,22 @@ check("the slopes of w", torch.stack([a, (step * a - w) / rate]), slopes)
 # *The gradients need $h$, and the forward kernel threw it away. Now what?*
 #
 # Storing the states would undo all our work. For our layer, writing them and reading them back
-# would take {{ 8000 * math.prod(LAYER.values()) / results.copy_bandwidth():.1f }} ms. Computing
-# them all again takes one more round of exponentials, {{ exponentials_ms:.2f }} ms at best. Here
-# **recomputation** is not the usual trade of time for memory. It saves both.
+# would take {{ storing_ms:.1f }} ms. Computing them all again takes one more round of exponentials,
+# {{ exponentials_ms:.2f }} ms at best. Here **recomputation** is not the usual trade of time for
+# memory. It saves both.
 #
 # There is a snag. The gradient travels from the last step to the first, and states can be made only
 # from first to last. It is tempting to run the recurrence in reverse, as
 # $h_{t-1} = (h_t - b_t)/a_t$. But that divides by gates, and we saw in [log space](#log-space) how
 # that ends: what the thermometer has forgotten is gone.
 #
-# So the forward pass leaves a trail. It saves the carry at regular intervals. The backward pass
-# takes the intervals from last to first, rebuilds the states of each from its saved carry, uses
-# them, and lets them go.
+# That is why rung 6 left a trail, of one carry for each tile. The backward pass takes the tiles
+# from last to first, rebuilds the states of each from its saved carry, uses them, and lets them go.
 
 # %% tags=["hide-input"]
 figure(
     backward.checkpoints(),
-    caption="Dark states are stored, and pale ones exist only for a moment. The backward pass "
+    caption="Solid states are stored, and hollow ones exist only for a moment. The backward pass "
     "goes forward through one interval to rebuild it, and then back through it with the "
     "gradient.",
     alt="Three timelines of 32 steps. The first stores all 32 states, the second 4, and the "
@@ -1827,102 +2160,220 @@ figure(
 # $\sqrt{L} \approx 45$. In a kernel the rebuilt states have to stay on the chip, so registers put a
 # limit on $c$, whatever $L$ is.
 
-# %% tags=["hide"]
-from mamba_kernels.selective.fused import arguments
-
-interval = arguments.CHUNK
-
-# %% [markdown]
-# Our kernel saves a state every {{ interval }} steps, and calls that interval a chunk. At $N = 16$
-# that costs {{ 4 * 16 / interval:g }} bytes for each element of `u`, in place of 64.
-#
-# ## The reversed scan, on a tile
-#
-# $$
-# {\color{#cc6699} g_t} = {\color{#cc6699} dh_t} +
-# \underbrace{{\color{#d98e00} a_{t+1}} \, {\color{#cc6699} g_{t+1}}}_{\text{carry}}
-# $$
-#
-# The shift by one is a nuisance at a tile's edge, where $a_{t+1}$ belongs to the neighbour. The way
-# out is to let each step multiply by its own gate *before* it passes the gradient on. The carry is
-# then the whole product, and the last one, $a_0 g_0$, is the gradient of the initial state.
-
-# %% tags=["hide-input"]
-source("selective/fused/equations.py", "scan_tile_backward")
-
-# %% [markdown]
-# `direct` is our $dh$. What each step has `passed` is useful twice. The exponent's gradient was
-# $r = g_t a_t h_{t-1}$, which is `passed * before`. The code calls it `dlog_a`.
-#
-# ## One tile's gradients
-#
-# A tile begins by running forward again, from the state `h` that enters it. With the states at
-# hand, it can take the first gradients:
-#
-# $$
-# dy = d\text{out} \cdot z \, \sigma(z),
-# \quad dC_n = \sum_{\text{channels}} {\color{#2589cc} h_n} \, dy
-# $$
-
-# %% tags=["hide-input"]
-source("selective/fused/backward_kernels.py", "backward_tile", stop="# The reversed scan")
-
-# %% [markdown]
-# Then comes the reversed scan, with $dh = C \, dy$, and the rest of the last chapter's list. The
-# sum $\sum_n g_n B_n$ is the gradient of the drive, and serves both $du$ and $d\Delta$. The factor
-# `LN2` turns the rate back into $A$. `discretize_backward` only adds the terms for zero-order hold.
-# And $dz$ is $y$ times a factor that `gate_backward` worked out beside $dy$.
-#
-# $$
-# \begin{aligned}
-# dA_n &= \textstyle\sum_{\text{batch},\, t} r_n \Delta \\
-# dB_n &= \textstyle\sum_{\text{channels}} {\color{#cc6699} g_n} \cdot \text{drive} \\
-# d\Delta &= \textstyle\sum_n r_n A_n + u \cdot d\text{drive} \\
-# du &= \Delta \cdot d\text{drive} + D \, dy
-# \end{aligned}
-# $$
-
-# %% tags=["hide-input"]
-source("selective/fused/backward_kernels.py", "backward_tile", start="# The reversed scan")
-
 # %% [markdown]
 # ## The sums are the hard part
 #
-# The three kinds of sum have very different prices. A sum over *states* stays within a program. A
-# sum over *time*, for $dA$, $dD$ and the bias, is a running total in registers. But $dB$ and $dC$
-# are sums over *channels*, and the channels are spread over hundreds of programs. The sharing that
-# made $B$ and $C$ cheap to read makes their gradients dear to write.
+# The last chapter's three kinds of sum have very different prices. A sum over *states* stays within
+# a tile. A sum over *time*, for $dA$, $dD$ and the bias, is a running total in registers. But $dB$
+# and $dC$ are sums over *channels*, and the channels are spread over hundreds of programs. The
+# sharing that made $B$ and $C$ cheap to read makes their gradients dear to write.
 #
-# Each program sums its own channels, and adds the result into memory with an **atomic** addition,
-# which is safe when others are adding at the same address.
+# So each program sums what it has, and adds that to a total in memory, which starts as zero. When
+# others are adding at the same address, it takes an **atomic** addition. Those arrive in any order,
+# so the last bits of the total differ from run to run.
 
-# %% tags=["hide-input"]
-source("selective/fused/backward_kernels.py", "add_projection_gradient")
-source("selective/fused/memory.py", "store_projection")
+# %% [markdown] tags=["exercise"]
+# **Puzzle 9: a sum across programs.** Given $g$, compute
+# $dB_n = \sum_{\text{channels}} g_n \Delta u$. Each program has one channel, so it holds only one
+# term of each sum. `dB` starts at zero. First try the obvious: load `dB`, add your term and store
+# it. Read what the checker says. Then use `tl.atomic_add(address, value, mask=...)`, which does all
+# three with nobody coming in between.
 
-# %% [markdown]
-# Atomic additions arrive in any order, and rounding depends on order, so the last bits of $dB$ and
-# $dC$ differ from run to run. Under `torch.use_deterministic_algorithms(True)` each block of
-# channels has a sum of its own, and they do not. Either way, [one last small
-# kernel](kernels/mamba_kernels/selective/fused/totals.py) adds up what was left in parts.
-#
-# ## The walk back
-#
-# The backward pass keeps so much in registers that even a chunk is too long for it. Its tiles have
-# 8 steps, and so it plays the same trick twice. From a chunk's saved state,
-# [`rebuild`](kernels/mamba_kernels/selective/fused/backward_kernels.py#rebuild) finds the state at
-# the start of each of its tiles. Then the tiles go last to first.
-
-# %% tags=["hide-input"]
-source(
-    "selective/fused/backward_kernels.py", "backward_kernel", start="carry = memory.load_boundary"
-)
 
 # %% tags=["needs-triton"]
+@triton.jit
+def my_token_gradient(g_ptr, u_ptr, delta_ptr, dB_ptr, L, N: tl.constexpr, STEPS: tl.constexpr):
+    # g: (batch, dim, N, L). u, delta: (batch, dim, L). dB: (batch, N, L).
+    channel, sequence = tl.program_id(0), tl.program_id(1)
+    dim = tl.num_programs(0)
+    for start in range(0, L, STEPS):
+        ...  # load, and add this channel's term to dB
+
+
+attempt("token_gradient", my_token_gradient)
+
+# %% tags=["answer", "hide-input"]
+solution("token_gradient")
+
+# %% [markdown]
+# ## Rung 8: every gradient
+#
+# The kernel is `selective_backward`, a tile at a time. Each tile goes through three stages.
+#
+# 1. **Forward again**, from the saved carry, for $h$ and $y$.
+# 2. **The reversed scan** of rung 7. It needs the *next* step's gate, which we make from the next
+#    step's `delta`. Its carry is the first $g$ of the tile that we have just left.
+# 3. **Products and sums.** The exponent's gradient was $r = g_t a_t h_{t-1}$. A tile cannot be
+#    shifted, but it need not be: $a_t h_{t-1}$ is $h_t - b_t$.
+#
+# Past the end of the sequence `dout` is zero, so $g$ is zero there, and adds nothing to any sum.
+
+# %% [markdown] tags=["exercise"]
+# **Puzzle 10: the fused backward.** Differentiate puzzle 7. For each chunk, last to first, rebuild
+# $h$ from `saved`, scan $dh = C \, dy$ back into $g$, and take the five gradients. There is no $D$,
+# $z$ or softplus. Which sums cross programs?
+
+
+# %% tags=["needs-triton"]
+@triton.jit
+def my_backward(
+    u_ptr, delta_ptr, A_ptr, B_ptr, C_ptr, saved_ptr, dy_ptr,
+    du_ptr, ddelta_ptr, dA_ptr, dB_ptr, dC_ptr, L, N: tl.constexpr, STEPS: tl.constexpr,
+):  # fmt: skip
+    # Shapes are as in puzzle 7, and dx has the shape of x. dA, dB and dC start at zero.
+    # du = Δ Σn g B        ddelta = Σn r A + u Σn g B
+    # dA = Σ r Δ, over steps and sequences        dB = Σ g Δ u and dC = Σ h dy, over channels
+    channel, sequence = tl.program_id(0), tl.program_id(1)
+    dim, chunks = tl.num_programs(0), tl.cdiv(L, STEPS)
+    ...
+
+
+attempt("backward", my_backward)
+
+# %% tags=["answer", "hide-input"]
+solution("backward")
+
+# %% [markdown]
+# Here is the whole of it, for a band of channels and all five equations. It opens as rung 6 does,
+# and borrows its `load` and `softplus`.
+
+
+# %% tags=["needs-triton"]
+@triton.jit
+def backward_kernel(
+    u_ptr, delta_ptr, A_ptr, B_ptr, C_ptr, D_ptr, z_ptr, bias_ptr, dout_ptr, saved_ptr,
+    du_ptr, ddelta_ptr, dA_ptr, dB_ptr, dC_ptr, dD_ptr, dz_ptr, dbias_ptr,
+    dim, L: tl.constexpr, N: tl.constexpr, STEPS: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
+    d = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    sequence, n = tl.program_id(1), tl.arange(0, N)
+    cell, real = d * N + n[:, None], d < dim  # (N, CHANNELS)
+    A, D, bias = load(A_ptr + cell, real), load(D_ptr + d, real), load(bias_ptr + d, real)
+    carry, dA = tl.zeros((N, CHANNELS), tl.float32), tl.zeros((N, CHANNELS), tl.float32)
+    dD, dbias = tl.zeros((STEPS, CHANNELS), tl.float32), tl.zeros((STEPS, CHANNELS), tl.float32)
+    for done in range(0, L, STEPS):
+        start = (L - 1 - done) // STEPS * STEPS  # the last tile first
+        slot = sequence * tl.cdiv(L, STEPS) + start // STEPS
+        entering = load(saved_ptr + slot * dim * N + cell, real)
+        t = start + tl.arange(0, STEPS)[:, None]
+        own, inside = (sequence * dim + d) * L + t, (t < L) & real  # (STEPS, CHANNELS)
+        shared = (sequence * N + n) * L + t  # (STEPS, N)
+        u, z = load(u_ptr + own, inside), load(z_ptr + own, inside)
+        B, C = load(B_ptr + shared, t < L)[:, :, None], load(C_ptr + shared, t < L)[:, :, None]
+        raw, dout = load(delta_ptr + own, inside) + bias, load(dout_ptr + own, inside)
+
+        # 1. Forward again, from the saved state.
+        delta, sigmoid = tl.where(inside, softplus(raw), 0.0), tl.sigmoid(z)
+        a, b = tl.exp(delta[:, None, :] * A), (delta * u)[:, None, :] * B
+        kept, from_zero = tl.associative_scan((a, b), 0, then)
+        h = kept * entering + from_zero
+        y, dy = tl.sum(C * h, axis=1) + D * u, dout * z * sigmoid
+
+        # 2. The reversed scan, from the g of the tile after this one.
+        dh = C * dy[:, None, :]
+        next_delta = softplus(load(delta_ptr + own + 1, (t + 1 < L) & real) + bias)
+        next_a = tl.exp(next_delta[:, None, :] * A)
+        kept, from_zero = tl.associative_scan((next_a, dh), 0, then, reverse=True)
+        g = kept * carry + from_zero
+        carry = tl.sum(tl.where(t[:, :, None] == start, g, 0.0), axis=0)
+
+        # 3. Products and sums.
+        r, gB = g * (h - b), tl.sum(g * B, axis=1)  # h - b is a[t] h[t - 1]
+        ddelta = (tl.sum(r * A, axis=1) + u * gB) * tl.sigmoid(raw)
+        tl.store(du_ptr + own, delta * gB + D * dy, mask=inside)
+        tl.store(ddelta_ptr + own, ddelta, mask=inside)
+        tl.store(dz_ptr + own, dout * y * sigmoid * (1 + z * (1 - sigmoid)), mask=inside)
+        add(dB_ptr + shared, tl.sum(g * (delta * u)[:, None, :], axis=2), t < L)
+        add(dC_ptr + shared, tl.sum(h * dy[:, None, :], axis=2), t < L)
+        dA += tl.sum(r * delta[:, None, :], axis=0)
+        dD, dbias = dD + u * dy, dbias + ddelta
+    add(dA_ptr + cell, dA, real)
+    add(dD_ptr + d, tl.sum(dD, axis=0)[None, :], real)
+    add(dbias_ptr + d, tl.sum(dbias, axis=0)[None, :], real)
+
+
+@triton.jit
+def add(pointers, values, mask):  # "relaxed": other programs' additions may come in any order
+    tl.atomic_add(pointers, values, mask=mask, sem="relaxed")
+
+
+# %% [markdown]
+# Its launcher makes room for the eight gradients, with zeros in fp32 for those that are sums. Then
+# a `Function` joins the pair. It keeps the inputs and the trail, and nothing else.
+
+
+# %% tags=["needs-triton"]
+def fused_backward(dout, saved, u, delta, A, B, C, D, z, delta_bias):
+    (batch, dim, L), N = u.shape, A.shape[1]
+    STEPS, CHANNELS, warps = 32, 4, 4
+    inputs = [x.contiguous() for x in (u, delta, A, B, C, D, z, delta_bias)]
+    du, ddelta, dz = (torch.empty_like(inputs[i]) for i in (0, 1, 6))
+    dA, dB, dC, dD, dbias = (torch.zeros_like(inputs[i]).float() for i in (2, 3, 4, 5, 7))
+    gradients = du, ddelta, dA, dB, dC, dD, dz, dbias
+    launch = backward_kernel[triton.cdiv(dim, CHANNELS), batch]
+    launch(*inputs, dout, saved, *gradients, dim, L, N, STEPS, CHANNELS, num_warps=warps)
+    return gradients
+
+
+class MambaScan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, *inputs):
+        out, saved = fused_forward(*inputs)
+        ctx.save_for_backward(saved, *inputs)
+        return out
+
+    @staticmethod
+    def backward(ctx, dout):
+        return fused_backward(dout.contiguous(), *ctx.saved_tensors)
+
+
+def check_pair(name, forward, backward):
+    out, saved = guarded_launcher(forward)(*on_device)
+    gradients = guarded_launcher(backward)(dout.to(DEVICE), saved, *on_device)
+    check_each(f"{name} gives out and all eight gradients", out, gradients, truth, true_gradients)
+
+
 if have_triton():
-    fused_out.backward(dout.to(DEVICE))
-    for name, leaf in leaves.items():
-        check(f"the fused d{name}", leaf.grad, true_gradients[name])
+    check_pair("rung 8", fused_forward, fused_backward)
+
+# %% [markdown]
+# ## Train on it
+#
+# You now have everything that Mamba needs from a kernel. So let a thermometer learn its own dips.
+# It sees four rows of cups, where anything at 90 °C is tea, and is told only the readings that we
+# want. It has four weights, and the one that matters is `slope`, which lets a cup's temperature set
+# its $\Delta$. We train it twice, on your kernels and on the plain loop.
+
+
+# %% tags=["needs-triton", "slow"]
+def train_thermometer(scan_function):
+    torch.manual_seed(0)
+    tea = torch.rand(1, 4, 32) < 0.3
+    u = torch.where(tea, 0.9, 0.6 * torch.rand(1, 4, 32))  # in hundreds of degrees
+    wanted = scan(torch.where(tea, 1.0, 0.5), torch.where(tea, 0.0, u / 2)).to(DEVICE)
+    u, ones = u.to(DEVICE), torch.ones(1, 4, 32, device=DEVICE)
+
+    weights = torch.tensor([0.0, 0, 0, 1], device=DEVICE, requires_grad=True)
+    optimizer, losses = torch.optim.Adam([weights], lr=0.1), []
+    for _ in range(25):
+        slope, bias, leak, gain = weights
+        delta, A = slope * (10 * u - 6), -leak.exp().expand(4, 1)
+        B, C, D = ones[:, :1], gain * ones[:, :1], torch.zeros(4, device=DEVICE)
+        loss = F.mse_loss(scan_function(u, delta, A, B, C, D, ones, bias.expand(4)), wanted)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    slope, bias = weights.tolist()[:2]
+    return losses, F.softplus(slope * (10 * torch.tensor([0.3, 0.9]) - 6) + bias)
+
+
+if have_triton():
+    losses, (in_water, in_tea) = train_thermometer(MambaScan.apply)
+    print(f"loss: {losses[0]:.3f} at first, and {losses[-1]:.3f} after 25 steps")
+    print(f"a dip lasts {in_water:.2f} s at 30 °C, and {in_tea:.2f} s in tea")
+    check("it learns just as autograd does", losses, train_thermometer(selective_loop)[0], 1e-4)
+    holds("it learns to skip the tea", losses[-1] < losses[0] / 5 and in_tea < in_water / 10)
 
 # %% [markdown] tags=["exercise"]
 # Predict the floor for forward plus backward on our layer. Count the bytes for each element of `u`,
@@ -1930,48 +2381,356 @@ if have_triton():
 
 # %% [markdown] tags=["answer"]
 # The backward reads `u`, `delta`, `z` and `dout`, and writes three gradients: 14 bytes, on top of
-# the forward's 8, or {{ results.floors_ms(8, 1536, 2048, which=BOTH)[0]:.2f }} ms in all. Every
-# gate is computed at least twice, which takes
-# {{ results.floors_ms(8, 1536, 2048, which=BOTH)[1]:.2f }} ms.
-
-# %% [markdown]
-# Forward plus backward, the kernels alone take **{{ kernel_ms("ours", BOTH):.2f }} ms**, against
-# mamba-ssm's {{ kernel_ms("mamba-ssm", BOTH):.2f }} ms. That is
-# {{ kernel_ms("ours", BOTH) / max(results.floors_ms(8, 1536, 2048, which=BOTH)):.1f }} times the
-# floor, a wider gap than the forward's. Rebuilding computes three quarters of the gates a third
-# time. Each state now needs about a dozen multiplications, where the forward needed four. And there
-# are five sums between threads, where the forward had one. Exponentials are no longer the main
-# thing to count.
-#
-# The memory is as we planned it. Training our layer needs
-# {{ results.peak_bytes("ours", BOTH) / 1e6:,.0f }} MB beyond its inputs, most of that for the
-# output and the gradients themselves. mamba-ssm, which also recomputes, needs
-# {{ results.peak_bytes("mamba-ssm", BOTH) / 1e6:,.0f }} MB, and the unfused tree
-# {{ results.peak_bytes("blelloch", BOTH) / 1e6:,.0f }} MB.
-#
-# None of this plan needs a GPU. `selective_scan(..., method="chunked")` follows it [in plain
-# PyTorch](kernels/mamba_kernels/selective/chunked/passes.py), with a CPU's cache in the place of
-# the chip, and is what you get when there is no Triton.
+# the forward's 8, or {{ timings.limits_ms(BOTH)[0]:.2f }} ms in all. Every gate is computed at
+# least twice, which takes {{ timings.limits_ms(BOTH)[1]:.2f }} ms.
 
 # %% tags=["hide-input"]
-figure(
-    charts.memory_by_length(),
-    caption="Measured peak memory. The methods that make (batch, dim, N, L) tensors climb far "
-    "above those that recompute. Our kernel's line and mamba-ssm's lie on top of each "
-    "other. A line ends where its method ran out of memory or time.",
-    alt="Peak memory against sequence length for each method, on logarithmic axes.",
-)
+holds("recomputing saves time", timings.gain("rung 8", "rung 7", BOTH) > 1)
+table.add("rung 8")
+
+# %% [markdown]
+# Training on rung 8 is {{ timings.gain("rung 8", "rung 7", BOTH):.1f }} times as fast as on rung 7,
+# in {{ timings.megabytes("rung 8", BOTH) / timings.megabytes("rung 7", BOTH):.0% }} of the memory.
+# The plan needs no GPU: the table's "chunks" follow it [in plain
+# PyTorch](kernels/mamba_kernels/selective/chunked/passes.py#backward), and are what you get when
+# there is no Triton.
 
 # %% [markdown] tags=["remember"]
 # Save a carry now and then, and rebuild the rest on the chip: that is faster than reading it. What
 # is shared going forward must be summed going back.
-# ([Module](kernels/mamba_kernels/selective/fused/backward_kernels.py),
-# [tests](tests/selective/test_fused.py).)
+# ([Code](kernels/mamba_kernels/selective/fused/backward_kernels.py#backward_tile),
+# [test](tests/figures/test_ladder.py#test_each_rung_and_edit_agrees_with_autograd).)
 
-# %% [markdown] page="measurements" nav="Loop or tree?"
+# %% [markdown] page="tuning" nav="Closing the gap"
+# # Closing the gap
+#
+# *Your kernels move few bytes. What stands between them and the floor?*
+#
+# Rung 8 takes {{ timings.gain("floor", "rung 8", BOTH):.0f }} times as long as the floor. From here
+# on the mathematics stays as it is, and we change only who does what, one edit at a time.
+# [`edit`](figures/ladder/edits.py#edit) applies a diff to your two kernels and their launchers, and
+# gives a new pair. A line that starts with `@@` says which functions the lines below it change. To
+# see the whole result of edit 1, `print(edit_1)`.
+#
+# ## Which thread holds what
+#
+# You cannot tell Triton which thread should hold which number of a tile, but you can know its
+# habit. It deals a tile out like a pack of cards: in order, last axis first, one number to each
+# thread, and round again when the threads run out.
+
+
+# %%
+def deal(steps, N, channels, warps):  # the thread that holds each number of a tile
+    return torch.arange(steps * N * channels).view(steps, N, channels) % (32 * warps)
+
+
+print("rung 8, one recurrence is held by threads", deal(32, 16, 4, warps=4)[:6, 0, 0].tolist())
+print("8 channels and one warp, by threads      ", deal(8, 16, 8, warps=1)[:6, 0, 0].tolist())
+
+# %% tags=["hide-input"]
+figure(
+    tuning.dealt(
+        {
+            "Rung 8: 128 threads": deal(32, 16, 4, warps=4),
+            "Edit 1: 32 threads": deal(8, 16, 8, warps=1),
+        }
+    ),
+    caption="The thread that holds each number, for the first five of sixteen states. Above, "
+    "one step uses up only half the threads, so a recurrence changes hands at every step. "
+    "Below, each step is dealt in just the same way, so thread 0 keeps its four states for good.",
+    alt="Two sets of grids of states by channels, numbered by thread. In the first, the top "
+    "left square is thread 0, then 64, then 0. In the second it is always thread 0.",
+)
+
+# %% [markdown]
+# Each state of each channel is a recurrence of its own. Rung 8's tile has 64 of them and 128
+# threads, so every one is passed back and forth between two warps, through shared memory. With at
+# least as many recurrences as threads, and time as the first axis, **a thread owns a few
+# recurrences, and does all their steps itself**. Our layer has nearly 200,000, enough to fill the
+# card without ever cutting one up.
+#
+# ### Edit 1: one warp
+#
+# Take eight channels and one warp, which is four recurrences to a thread. All their steps must fit
+# in its registers, so the tile gets shorter. *Predict:* the forward scan needs no talk at all, so
+# it should gain most. But a trail every 8 steps is four times as large.
+
+# %% tags=["needs-triton"]
+from figures.ladder.edits import edit
+
+edit_1 = edit(fused_forward, """
+@@ fused_forward, fused_backward
+-    STEPS, CHANNELS, warps = 32, 4, 4
++    STEPS, CHANNELS, warps = 8, 8, 1
+""")  # fmt: skip
+if have_triton():
+    check_pair("edit 1", *edit_1.launchers)
+
+# %% tags=["hide-input"]
+gains = [timings.gain("edit 1", "rung 8", which) for which in (FORWARD, BOTH)]
+holds("the forward pass gains most", gains[0] > gains[1] > 1)
+table.add("edit 1", since="rung 8")
+
+# %% [markdown]
+# Three numbers in the launchers have made the forward pass
+# {{ timings.gain("edit 1", "rung 8"):.1f }} times as fast, and the two passes together
+# {{ timings.gain("edit 1", "rung 8", BOTH):.1f }} times.
+#
+# ### Edit 2: a plain loop
+#
+# If one thread holds every step, we need no tree. After all that, the fastest scan is the loop that
+# we began with, run in registers. `tl.static_range` unrolls it, so `i` is a constant in each copy.
+# `pick` is rung 3's trick for reading one step of a tile, and `put` writes one. They look costly,
+# but the compiler sees that they only name a register.
+#
+# Going back, each step multiplies by its own gate *before* it passes the gradient on. So nobody
+# needs a neighbour's gate any more.
+
+
+# %% tags=["needs-triton"]
+@triton.jit
+def pick(x, i):  # x[i]. In integers, because the compiler may drop "+ 0" but not "+ 0.0".
+    chosen = tl.arange(0, x.shape[0])[:, None, None] == i
+    bits = tl.where(chosen, x.to(tl.int32, bitcast=True), 0)
+    return tl.sum(bits, axis=0).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def put(x, i, value):  # x, with x[i] = value
+    return tl.where(tl.arange(0, x.shape[0])[:, None, None] == i, value, x)
+
+
+@triton.jit
+def loop_forward(a, b, carry):
+    h = b
+    for i in tl.static_range(a.shape[0]):
+        carry = pick(a, i) * carry + pick(b, i)
+        h = put(h, i, carry)
+    return h, carry
+
+
+@triton.jit
+def loop_backward(a, dh, carry):  # the carry is a[t + 1] g[t + 1]
+    g = dh
+    for i in tl.static_range(a.shape[0] - 1, -1, -1):
+        here = pick(dh, i) + carry
+        g, carry = put(g, i, here), pick(a, i) * here
+    return g, carry
+
+
+# %% [markdown]
+# *Predict:* little change going forward, where Triton's scan was already a loop. The backward pass
+# loses half its exponentials, and the shuffles that `reverse=True` uses to turn a tile round.
+
+# %% tags=["needs-triton"]
+edit_2 = edit(edit_1, """
+@@ forward_kernel
+-        kept, from_zero = tl.associative_scan((a, b), 0, then)  # scan
+-        h = kept * carry + from_zero
+-        carry = tl.sum(tl.where(t[:, :, None] == start + STEPS - 1, h, 0.0), axis=0)
++        h, carry = loop_forward(a, b, carry)
+@@ backward_kernel
+-        kept, from_zero = tl.associative_scan((a, b), 0, then)
+-        h = kept * entering + from_zero
++        h, _ = loop_forward(a, b, entering)
+@@ backward_kernel
+-        next_delta = softplus(load(delta_ptr + own + 1, (t + 1 < L) & real) + bias)
+-        next_a = tl.exp(next_delta[:, None, :] * A)
+-        kept, from_zero = tl.associative_scan((next_a, dh), 0, then, reverse=True)
+-        g = kept * carry + from_zero
+-        carry = tl.sum(tl.where(t[:, :, None] == start, g, 0.0), axis=0)
++        g, carry = loop_backward(a, dh, carry)
+""")  # fmt: skip
+if have_triton():
+    check_pair("edit 2", *edit_2.launchers)
+
+# %% tags=["hide-input"]
+holds("the forward pass hardly moves", 0.9 < timings.gain("edit 2", "edit 1") < 1.1)
+table.add("edit 2", since="rung 8")
+
+# %% [markdown]
+# The forward pass has hardly moved, and the two together have gained a factor of
+# {{ timings.gain("edit 2", "edit 1", BOTH):.1f }}.
+#
+# ### Edit 3: less work for each state
+#
+# Whatever happens for every state is paid for sixteen times, so move all that you can outside. The
+# hardware's exponential is base 2, and $e^{\Delta A} = 2^{\Delta A \log_2 e}$. So we scale $A$
+# once, before the loop, and call that the `rate`. And look again at the figure: threads 0, 8, 16
+# and 24 share a channel, and each of them works out the same softplus. The compiler would rather
+# repeat work than pass its result between threads. But it will not repeat a sum, even a sum of one
+# term, and so `once` makes those four divide the work.
+
+
+# %% tags=["needs-triton"]
+@triton.jit
+def once(x):
+    return tl.sum(x[None], axis=0)
+
+
+# %% [markdown]
+# *Predict:* the same bytes and gates, in fewer instructions. That helps only as far as the threads
+# were computing, and not waiting.
+
+# %% tags=["needs-triton"]
+edit_3 = edit(edit_2, """
+@@ forward_kernel, backward_kernel
+     A, D, bias = load(A_ptr + cell, real), load(D_ptr + d, real), load(bias_ptr + d, real)
++    rate = A * 1.44269504  # log2(e)
+@@ forward_kernel
+-        a, b = tl.exp(delta[:, None, :] * A), (delta * u)[:, None, :] * B  # discretize
++        delta = once(delta)
++        a, b = tl.exp2(delta[:, None, :] * rate), (delta * u)[:, None, :] * B
+@@ backward_kernel
+-        a, b = tl.exp(delta[:, None, :] * A), (delta * u)[:, None, :] * B
++        delta = once(delta)
++        a, b = tl.exp2(delta[:, None, :] * rate), (delta * u)[:, None, :] * B
+""")  # fmt: skip
+if have_triton():
+    check_pair("edit 3", *edit_3.launchers)
+
+# %% tags=["hide-input"]
+table.add("edit 3", since="rung 8")
+
+# %% [markdown]
+# That is a factor of {{ timings.gain("edit 3", "edit 2"):.2f }} going forward, and
+# {{ timings.gain("edit 3", "edit 2", BOTH):.2f }} with the backward pass. Now for the waiting.
+#
+# ## Edit 4: staging B and C
+#
+# A load from memory takes hundreds of cycles to arrive, and our warp asks for each tile only when
+# it has finished the last. `num_stages` tells Triton to ask for the next few tiles early, and to
+# park them in shared memory. That is called **staging**.
+#
+# $B$ and $C$ deserve more. A tile's share of each is sixteen scraps, one from every state's row,
+# and every band widens the same scraps to fp32. So the launcher copies them once, with time first.
+
+# %% tags=["hide-input"]
+figure(
+    tuning.staging(),
+    caption="Above, the numbers of B that one tile needs, as they lie in memory. Below, staging "
+    "hides each wait for memory behind the work on the tile before.",
+    alt="A strip of memory with four scattered marks, and one with four marks together. Then "
+    "loads and scans take turns on one timeline, and overlap on a second, shorter one.",
+)
+
+# %% [markdown]
+# *Predict:* each copy is a fiftieth of the size of `u`, and costs next to nothing. A tile's time
+# goes from the sum of waiting and working towards the larger of the two: a factor of 2 at most.
+
+# %% tags=["needs-triton"]
+edit_4 = edit(edit_3, """
+@@ fused_forward, fused_backward
++    B, C = B.mT.float(), C.mT.float()  # (batch, L, N)
+     inputs = [x.contiguous() for x in (u, delta, A, B, C, D, z, delta_bias)]
+@@ fused_backward
+-    return gradients
++    return du, ddelta, dA, dB.mT, dC.mT, dD, dz, dbias
+@@ forward_kernel, backward_kernel
+-        shared = (sequence * N + n) * L + t  # (STEPS, N)
++        shared = (sequence * L + t) * N + n
+@@ forward_kernel
+-    for start in range(0, L, STEPS):
++    for start in tl.range(0, L, STEPS, num_stages=4):
+@@ backward_kernel
+-    for done in range(0, L, STEPS):
++    for done in tl.range(0, L, STEPS, num_stages=4):
+""")  # fmt: skip
+if have_triton():
+    check_pair("edit 4", *edit_4.launchers)
+
+# %% tags=["hide-input"]
+holds("staging gains, and well short of 2", 1 < timings.gain("edit 4", "edit 3") < 1.5)
+table.add("edit 4", since="rung 8")
+
+# %% [markdown]
+# We get {{ timings.gain("edit 4", "edit 3"):.2f }} going forward, well short of 2. A processor
+# turns to another warp while one waits, so much of the waiting was hidden already.
+#
+# ## Edit 5: two levels of saved states
+#
+# Edit 1 left a debt. A trail of 16 states in fp32 every 8 steps is 8 bytes for each element of `u`,
+# as much as everything else that the forward pass moves, and every layer keeps its own until the
+# backward pass. Longer tiles would not fit in registers. So we play the same trick twice: save a
+# state for every **chunk** of 32 steps, and on reaching a chunk, rebuild from it the state that
+# enters each of its four tiles.
+
+# %% tags=["hide-input"]
+figure(
+    tuning.two_levels(),
+    caption="Each row enlarges one box of the row above. Only the solid states are ever in memory.",
+    alt="Four chunks each start with a stored state. One chunk opens into four tiles with "
+    "rebuilt states, and one tile into eight steps.",
+)
+
+
+# %% tags=["needs-triton"]
+@triton.jit
+def rebuild(h, first, u_ptr, delta_ptr, B_ptr, rate, bias, real, L, N, STEPS: tl.constexpr):
+    """From the state h that enters a chunk at step `first`, the state that enters each tile."""
+    starts = tl.broadcast_to(h[None], (32 // STEPS, h.shape[0], h.shape[1]))
+    for tile in tl.static_range(1, 32 // STEPS):
+        t = first + (tile - 1) * STEPS + tl.arange(0, STEPS)[:, None]
+        u, B = load(u_ptr + t, (t < L) & real), load(B_ptr + t * N, t < L)[:, :, None]
+        delta = once(softplus(load(delta_ptr + t, (t < L) & real) + bias))
+        _, h = loop_forward(tl.exp2(delta[:, None, :] * rate), (delta * u)[:, None, :] * B, h)
+        starts = put(starts, tile, h)
+    return starts
+
+
+# %% [markdown]
+# *Predict:* the trail shrinks from {{ trail_mb:.0f }} MB to {{ trail_mb / 4:.0f }}, and the forward
+# pass has less to write. The backward pass pays, by computing three quarters of the gates once
+# more.
+
+# %% tags=["needs-triton"]
+edit_5 = edit(edit_4, """
+@@ fused_forward
+-    saved = torch.empty(batch, triton.cdiv(L, STEPS), dim, N, device=u.device)
++    saved = torch.empty(batch, triton.cdiv(L, 32), dim, N, device=u.device)
+@@ forward_kernel, backward_kernel
+-        slot = sequence * tl.cdiv(L, STEPS) + start // STEPS
++        slot = sequence * tl.cdiv(L, 32) + start // 32
+@@ forward_kernel
+-        tl.store(saved_ptr + slot * dim * N + cell, carry, mask=real)
++        if start % 32 == 0:
++            tl.store(saved_ptr + slot * dim * N + cell, carry, mask=real)
+@@ backward_kernel
++    starts = tl.zeros((32 // STEPS, N, CHANNELS), tl.float32)
++    row = (sequence * dim + d) * L
++    mine = u_ptr + row, delta_ptr + row, B_ptr + sequence * L * N + n[None, :]
+     for done in tl.range(0, L, STEPS, num_stages=4):
+@@ backward_kernel
+         entering = load(saved_ptr + slot * dim * N + cell, real)
++        if (done == 0) | (start % 32 == 32 - STEPS):  # the last tile of its chunk
++            starts = rebuild(entering, start // 32 * 32, *mine, rate, bias, real, L, N, STEPS)
++        entering = pick(starts, start % 32 // STEPS)
+""")  # fmt: skip
+if have_triton():
+    check_pair("edit 5", *edit_5.launchers)
+
+# %% tags=["hide-input"]
+saving = timings.megabytes("edit 4", BOTH) - timings.megabytes("edit 5", BOTH)
+holds("the memory falls just as we counted", abs(saving / (0.75 * trail_mb) - 1) < 0.02)
+holds("training pays in time", timings.gain("edit 5", "edit 4", BOTH) < 1)
+holds("you beat mamba-ssm", [timings.gain("edit 5", "mamba-ssm", x) > 1 for x in (FORWARD, BOTH)])
+table.add("edit 5", since="rung 8")
+
+# %% [markdown]
+# The memory falls just as we counted, and training takes
+# {{ timings.gain("edit 4", "edit 5", BOTH) - 1:.0% }} longer. Memory limits the size of a model, so
+# we accept the trade. And look at the row below: on our layer, your kernels are now faster than the
+# official ones.
+
+# %% [markdown] tags=["remember"]
+# Give each thread whole recurrences, do as little as possible for each state, and ask for memory
+# before you need it. ([Code](kernels/mamba_kernels/selective/fused/equations.py#scan_tile),
+# [test](tests/figures/test_ladder.py#test_triton_deals_tiles_out_as_the_tutorial_says).)
+
+# %% [markdown] page="splitting" nav="Loop or tree?"
 # # Loop or tree?
 #
-# *We built a tree, and then shipped a loop. When is that the wrong choice?*
+# *We built a tree, and then went back to a loop. When is that the wrong choice?*
 #
 # Mamba's paper uses a parallel scan. The authors of [Griffin](https://arxiv.org/abs/2402.19427), a
 # similar model, found that a plain loop was much faster on their TPUs, and warned that this might
@@ -2004,35 +2763,42 @@ figure(
 # be level, at some thousands of rows.
 
 # %% tags=["hide-input"]
+unsplit = results.best_tiles(split=False).dropna()
+lead = unsplit.pivot(index="rows", columns="length", values="loop_over_tree")  # a tree's
+loop_wins_at = lead.index[lead.max(axis=1) < 1].min()
+holds("a tree wins with few rows", lead.iloc[0].dropna() > 1)
+holds("the loop wins before the card is full", loop_wins_at < 8000)
+holds("the tree's lead is smaller on short sequences", lead.iloc[0, 0] == lead.iloc[0].min())
+holds(
+    "the margins are small on a full card",
+    lead.loc[loop_wins_at:].stack().dropna().between(0.7, 1.4),
+)
+holds("a tree is ahead again at the top", lead.iloc[-1].dropna() > 1)
 figure(
     charts.loop_or_tree(),
-    caption="Which kind of tile is fastest, and by how much. Read up a column to see the tree "
-    "lose its lead as rows are added. Then allow the sequence to be split between "
-    "programs, and watch what happens at the bottom.",
+    caption="Which kind of tile is fastest, and by how much. With each sequence whole, read up a "
+    "column to see the tree lose its lead as rows are added. The other view is for the next "
+    "section.",
     alt="A map over rows and length, with each cell coloured by whether a loop or a tree is "
     "faster.",
 )
 
-# %% tags=["hide"]
-whole = results.best_tiles(split=False).dropna()
-lean = whole.groupby("rows")["loop_over_tree"].median()  # above 1 where a tree is faster
-
 # %% [markdown]
-# With few rows a tree wins, by up to {{ whole["loop_over_tree"].max():.1f }} times. Near a thousand
-# rows it is close, and at {{ lean[lean < 1].index.min():,d }} the loop wins at every length. That
+# With few rows a tree wins, by up to {{ lead.max(axis=None):.1f }} times. At
+# {{ loop_wins_at:,d }} rows the loop wins at every length. That
 # is sooner than we guessed: doing less work, it can win before the card is full.
 #
 # Three things we did not predict. Length does matter a little: the tree's lead is smaller on short
 # sequences. Once the card is full, the margins are small, since loop and tree compute the same
 # exponentials. And in the top row, a very shallow tree is ahead again. The trees come from [a bare
-# measuring kernel](figures/measure/tile_kernel.py) whose threads hold *all* the states of a
-# channel, and so never have to talk to sum them. With that many rows, that seems to be worth a
+# measuring kernel](figures/measure/tile_kernel.py#_tree_kernel) whose threads hold *all* the states
+# of a channel, and so never have to talk to sum them. With that many rows, that seems to be worth a
 # round of shuffles.
 #
-# ## When there are too few rows
+# ## Edit 6: splitting time
 #
 # There is another way to find work for idle processors, and we know it already: summarise, scan the
-# summaries, finish, with whole programs as the workers. A first kernel runs each piece of the
+# summaries, finish, with whole programs as the workers. A first launch runs each **piece** of the
 # sequence from a zero state, and keeps only its summary. The product of a piece's gates comes
 # almost free, because exponents add:
 #
@@ -2046,64 +2812,201 @@ lean = whole.groupby("rows")["loop_over_tree"].median()  # above 1 where a tree 
 elapsed, from_zero = dips[4:].sum(), scan(gates[4:], tokens[4:])[-1]  # your friend's four cups
 check("two numbers cross a piece", torch.exp(-elapsed) * readings[3] + from_zero, readings[7])
 
-# %% [markdown]
-# The main kernel then takes its carry through the pieces before its own, one step for each.
-
-# %% tags=["hide-input"]
-source("selective/fused/summaries.py", "cross_pieces")
-
-# %% [markdown]
-# Nearly every gate is now computed twice, so the floor doubles. That is a good price for filling a
-# card that was mostly idle: in the map's second view, the split loop beats every tree in the bottom
-# rows (we did not split the trees). It is a bad price otherwise. [A small
-# rule](kernels/mamba_kernels/selective/fused/plan.py) decides from the shape and the size of the
-# card, so nobody waits for autotuning. The backward pass splits more readily, because its summaries
-# need no states and no sums, and are cheap beside the rest of its work. Packed documents are pieces
-# too, with no carry between them, and only a long one is cut further.
-#
-# ## What each idea bought
-#
-# Here is the whole journey for our layer, one change at a time. Predict each before you look.
-#
-# - **Chunks in PyTorch** keep little, but every operation still makes its trip. Expect less memory,
-#   the same bytes, and far more launches.
-# - **A scan kernel alone**, rung 3, removes the tree's trips and leaves the six big ones. It cannot
-#   beat {{ unfused_ms:.1f }} ms.
-# - **Fusing** removes those. Its floor is {{ floor_ms:.2f }} ms, but with one recurrence, or
-#   *cell*, to a thread, every state's part of $y$ must cross between threads.
-# - **Four cells a thread** and **loading ahead** change neither the bytes nor the exponentials.
-#   They can only close the gap to the floor, by cutting talk and hiding waits.
-
 # %% tags=["hide-input"]
 figure(
-    charts.ladder(),
-    caption="From plain PyTorch to the shipped kernel, with the two floors in grey, on a "
-    "logarithmic axis. The fused steps are timed without Python. Not making the big "
-    "tensors is the great leap; the rest is about how threads share the work.",
-    alt="Horizontal bars of time for each step towards the fused kernel, beside the floors "
-    "for bytes and exponentials.",
+    tuning.splitting(),
+    caption="Splitting does nearly everything twice. It ends sooner only if the extra programs "
+    "find processors that were idle.",
+    alt="One program does four pieces in turn. Four programs each summarise a piece, wait for "
+    "a short scan and then finish it, in half the time.",
 )
 
-# %% tags=["hide"]
-alone_ms = results.ladder_ms("a scan kernel, states in memory")
-first_fused_ms = results.ladder_ms("fused and recomputed")
-
 # %% [markdown]
-# The chunks take {{ results.ladder_ms(1):.0f }} ms, and the unfused scan
-# {{ results.ladder_ms(0):.0f }} ms: they buy memory, and no speed. The scan kernel alone takes
-# {{ alone_ms / unfused_ms:.1f }} times its bound, since PyTorch needs more than one kernel to
-# discretize, and again to read out. Fusing then gains a factor of
-# {{ alone_ms / first_fused_ms:.0f }}, and all the tuning after it a factor of
-# {{ first_fused_ms / results.ladder_ms("shipped"):.1f }}. That is the usual order of things: the
-# big win is the one that you could count.
+# The grid gains an axis for eight pieces, and the forward kernel runs twice. We leave the backward
+# pass as it is. *Predict:* every gate is computed twice, so our layer, which fills the card, should
+# take nearly twice as long. But lay its eight sequences end to end, as one. That is the same work
+# in an eighth of the rows, and there splitting should win back most of what is lost.
+
+# %% tags=["needs-triton"]
+edit_6 = edit(edit_5, """
+@@ forward_kernel
++    kept_ptr, carry_ptr, PIECE: tl.constexpr, SUMMARISE: tl.constexpr,
+ ):  # fmt: skip
+@@ forward_kernel
+-    carry = tl.zeros((N, CHANNELS), tl.float32)
+-    for start in tl.range(0, L, STEPS, num_stages=4):
++    first = tl.program_id(2) * PIECE
++    edge = (tl.program_id(2) * tl.num_programs(1) + sequence) * dim * N + cell
++    carry, elapsed = load(carry_ptr + edge, real), tl.zeros((STEPS, CHANNELS), tl.float32)
++    for start in tl.range(first, tl.minimum(first + PIECE, L), STEPS, num_stages=4):
+@@ forward_kernel
+-        tl.store(out_ptr + own, y * z * tl.sigmoid(z), mask=inside)  # mute
++        elapsed += delta
++        if not SUMMARISE:  # Otherwise nothing uses y, and the compiler drops it.
++            tl.store(out_ptr + own, y * z * tl.sigmoid(z), mask=inside)
++    if SUMMARISE:
++        tl.store(kept_ptr + edge, tl.exp(tl.sum(elapsed, axis=0) * A), mask=real)
++        tl.store(carry_ptr + edge, carry, mask=real)
+@@ fused_forward
+-    forward_kernel[grid](*inputs, out, saved, dim, L, N, STEPS, CHANNELS, num_warps=warps)
++    PIECE = 32 * triton.cdiv(L, 8 * 32)  # up to eight pieces, of whole chunks
++    launch = forward_kernel[*grid, triton.cdiv(L, PIECE)]
++    arguments = *inputs, out, saved, dim, L, N, STEPS, CHANNELS
++    kept, from_zero = torch.zeros(2, 1 + 8, batch, dim, N, device=u.device)
++    launch(*arguments, kept[1:], from_zero[1:], PIECE, True, num_warps=warps)  # summarise
++    carries = scan(kept, from_zero, dim=0)  # scan the summaries
++    launch(*arguments, kept, carries, PIECE, False, num_warps=warps)  # finish
+""")  # fmt: skip
+if have_triton():
+    check_pair("edit 6", *edit_6.launchers)
 
 # %% tags=["hide-input"]
+whole_ms, split_ms = timings.long_sequence_ms("edit 5"), timings.long_sequence_ms("edit 6")
+holds("splitting slows our layer", timings.gain("edit 6", "edit 5") < 1)
+holds("splitting speeds one long sequence", split_ms < whole_ms)
+bottom = results.best_tiles(split=True).query("rows == rows.min()")
+holds("the split loop beats every tree in the bottom row", bottom["loop_over_tree"] < 1)
+table.add("edit 6", since="rung 8")
+
+# %% [markdown]
+# Our layer's forward pass takes {{ timings.gain("edit 5", "edit 6"):.1f }} times as long. The one
+# long sequence goes from {{ whole_ms:.2f }} ms to {{ split_ms:.2f }}. And in the map's second view,
+# the split loop beats every tree in the bottom row (we did not split the trees). So this is an edit
+# to make only sometimes. In the package, [a small
+# rule](kernels/mamba_kernels/selective/fused/plan.py#plan_forward) decides from the shape and the
+# size of the card, and nobody waits for autotuning.
+
+# %% [markdown] tags=["remember"]
+# Parallelism over time costs extra work, so buy only as much as it takes to fill the card. With
+# enough rows, that is little or none.
+# ([Code](kernels/mamba_kernels/selective/fused/summaries.py#cross_pieces),
+# [test](tests/selective/test_fused.py#test_split_time_matches_the_loop).)
+
+# %% [markdown] page="measurements" nav="Our kernel"
+# # Our kernel, and its rivals
+#
+# *What is left between your kernels and the ones that you would import?*
+#
+# Mostly manners. A library must take any strides and any $N$, do without $z$ or $D$, start from a
+# given state, and keep packed documents apart. That takes dozens of arguments, so the package
+# bundles them in named tuples, which Triton passes field by field. You have met what is in each.
+#
+# - A [`Strided`](kernels/mamba_kernels/selective/fused/arguments.py#Strided) is a pointer with its
+#   three strides: your `u_ptr + own`.
+# - `x`, the [`Operands`](kernels/mamba_kernels/selective/fused/arguments.py#Operands), is your
+#   `u_ptr` to `bias_ptr`. An absent input is `None`, and its code is never compiled.
+# - `K`, the [`Config`](kernels/mamba_kernels/selective/fused/arguments.py#Config), has the
+#   compile-time constants. `K.steps` is your `STEPS`, and `K.chunk` is edit 5's 32.
+# - [`Sizes`](kernels/mamba_kernels/selective/fused/arguments.py#Sizes) has `dim`, `L` and the
+#   length of a piece.
+# - A [`Piece`](kernels/mamba_kernels/selective/fused/pieces.py#Piece) is this program's share of
+#   the work, which `locate` gets from `tl.program_id`: your `d`, `real` and `sequence`, the steps
+#   from `start` to `stop`, the sequence's first `slot` in the trail, and how many pieces come
+#   `earlier` and `later`.
+# - [`Summaries`](kernels/mamba_kernels/selective/fused/arguments.py#Summaries) holds edit 6's
+#   summaries. `cross_pieces` takes a carry through them, in place of your call to `scan`.
+#
+# Its helpers are yours too, under other names. `memory.load` is `load`, `for_each_state` is `once`,
+# and `scan_tile` is `loop_forward`. A `projection` is $B$ or $C$, a `boundary` is the first or last
+# state, `skip` is $D$, and the `drive` is $\Delta u$. Here is one tile, going forward.
+
+# %% tags=["hide-input"]
+source("selective/fused/forward_kernels.py", "load_and_discretize", "forward_tile")
+
+# %% [markdown]
+# And here is the walk, in which you can find edits 4, 5 and 6. (`sequences`, `first_block` and
+# `blocks` only tell `locate` how the grid is numbered.)
+
+# %% tags=["hide-input"]
+source("selective/fused/forward_kernels.py", "forward_kernel")
+
+# %% [markdown]
+# The walk back has two more bundles.
+# [`GradientBuffers`](kernels/mamba_kernels/selective/fused/arguments.py#GradientBuffers) is your
+# `du_ptr` to `dbias_ptr`, and
+# [`Totals`](kernels/mamba_kernels/selective/fused/backward_kernels.py#Totals) your running `dA`,
+# `dD` and `dbias`.
+# [`backward_tile`](kernels/mamba_kernels/selective/fused/backward_kernels.py#backward_tile) is rung
+# 8's three stages. This pass can split time as well, with the carry going the other way.
+
+# %% tags=["hide-input"]
+source("selective/fused/backward_kernels.py", "backward_kernel")
+
+# %% tags=["needs-triton"]
+if have_triton():
+    leaves = [x.clone().requires_grad_() for x in on_device]
+    out = selective_scan(*leaves, delta_softplus=True, method="triton")
+    gradients = torch.autograd.grad(out, leaves, dout.to(DEVICE))
+    check_each("our kernel gives all nine too", out, gradients, truth, true_gradients)
+
+# %% [markdown]
+# ## The whole table
+
+# %% tags=["hide-input"]
+for which in (FORWARD, BOTH):
+    others = [timings.ms(name, which) for name in ("edit 5", "mamba-ssm")]
+    holds("our kernel is the fastest", timings.ms("our kernel", which) < min(others))
+gains = timings.gain("rung 8", "tree", BOTH), timings.gain("our kernel", "rung 8", BOTH)
+holds("fusing and tuning are worth about as much", max(gains) < 1.5 * min(gains))
+table.add("our kernel")
+
+# %% [markdown]
+# With the backward pass, the rungs gained a factor of
+# {{ timings.gain("rung 8", "tree", BOTH):.1f }} over the tree, and all the memory. The tuning after
+# them gained a factor of {{ timings.gain("our kernel", "rung 8", BOTH):.1f }}. So counting bytes
+# takes you half way, and the other half is knowing what each thread does.
+#
+# Our kernel is {{ timings.gain("our kernel", "edit 5", BOTH):.1f }} times as fast as edit 5, by
+# more of the same. It [sums across
+# threads](kernels/mamba_kernels/selective/fused/layout.py#sum_over_channels) through shared memory
+# and not by shuffles, which matters because the backward pass has five such sums. Its
+# [softplus](kernels/mamba_kernels/selective/fused/math.py#softplus) is a short polynomial. And each
+# pass has a tile of its own, with two more axes to steer the dealing.
+#
+# Going forward, it is still at {{ timings.gain("floor", "our kernel"):.1f }} times the floor. What
+# did the count leave out? The softplus and the sigmoid use the exponential units three more times
+# for each element, which makes 19 operations and not 16. And those units are busy only if they are
+# fed. Each exponential comes with four other instructions, and with its share of loading and
+# talking, while a processor can start only about eight in the time of one exponential. A floor
+# assumes that everything overlaps perfectly. It tells you when to stop trying, not what you will
+# get.
+#
+# ## Other lengths
+#
+# These charts come from another run, on one {{ results.hardware("lengths") }}. The loop and the
+# chunks launch so many kernels that they time Python as much as the card, and they vary from run to
+# run.
+
+# %% tags=["hide-input"]
+chart = charts.speed_by_length()
+shows(chart, "ours is the fastest", lambda ms: ms.idxmin(axis=1) == "our kernel", "ms")
+for name in ("our kernel", "mamba-ssm", "tree", "mambapy's tree"):
+    shows(chart, f"{name} is linear", lambda ms, n=name: 0.9 < slope(ms[n].loc[1024:]) < 1.1, "ms")
 figure(
-    charts.speed_by_length(),
-    caption="Every method in this tutorial, and the mambapy library's unfused tree, on our "
-    "layer at other lengths. Once the card is busy, the lines are parallel: each is "
-    "linear in L, and the contest is over the constant.",
+    chart,
+    caption="Our layer at other lengths. From 1K on, the lines of the fused kernels and of the "
+    "trees are parallel: each is linear in L, and the contest is over the constant.",
     alt="Time against length on logarithmic axes, with a line for each method and peer.",
+)
+
+# %% tags=["hide-input"]
+chart = charts.memory_by_length()
+for name in ("loop", "tree", "log space", "mambapy's tree"):
+    shows(chart, f"{name} is large", lambda gb, n=name: (gb[n] / gb["mamba-ssm"]).min() > 40, "GB")
+for which, share in {BOTH: 1, FORWARD: 0.5}.items():
+    shows(
+        chart,
+        f"ours needs {share} of mamba-ssm's memory",
+        lambda gb, s=share: (gb["our kernel"] / gb["mamba-ssm"]).between(0.9 * s, 1.1 * s),
+        "GB",
+        where={"pass": [which]},
+    )
+figure(
+    chart,
+    caption="The methods that make (batch, dim, N, L) tensors lie far above the fused kernels. "
+    "With the backward pass, our kernel's line lies on mamba-ssm's; forward only, it needs about "
+    "half as much. A line ends where its method ran out of memory or time.",
+    alt="Peak memory against sequence length for each method, on logarithmic axes.",
 )
 
 # %% [markdown]
@@ -2111,23 +3014,28 @@ figure(
 #
 # The paper times a single sequence with 1,024 channels. On an A100, it reports its kernel at 20 to
 # 40 times the speed of an unfused parallel scan, and up to 7 times that of FlashAttention-2 at 32K
-# tokens. Our own count said that fusion could gain up to {{ unfused_ms / floor_ms:.0f }} times over
-# a *perfect* unfused scan, and real ones move several times more bytes than that, so the claim is
-# plausible.
+# tokens. To be fair to the unfused side we use a **tuned tree**, which is our tree [rewritten for
+# speed](figures/measure/baselines.py#unfused_scan), still in plain PyTorch.
 #
-# On our card at 32K, mamba-ssm is {{ results.paper_speedup("unfused", of="mamba-ssm"):.0f }} times
-# as fast as the unfused scan, and {{ results.paper_speedup("attention", of="mamba-ssm"):.0f }}
-# times as fast as attention. Our kernel, which has to split so few rows, is
+# At 32K, mamba-ssm is {{ results.paper_speedup("unfused", of="mamba-ssm"):.0f }} times as fast as
+# the tuned tree, and {{ results.paper_speedup("attention", of="mamba-ssm"):.0f }} times as fast as
+# attention. Our kernel, which has to split so few rows, is
 # {{ results.paper_speedup("unfused"):.0f }} and {{ results.paper_speedup("attention"):.0f }} times
-# as fast. `torch.compile` fuses some of the unfused scan by itself, and we are
+# as fast. `torch.compile` fuses some of the tuned tree by itself, and we are
 # {{ results.paper_speedup("unfused, compiled"):.0f }} times as fast as that.
 
 # %% tags=["hide-input"]
+chart = charts.paper_benchmark()
+shows(chart, "attention is quadratic", lambda ms: slope(ms["attention"].loc[8192:]) > 1.9, "ms")
+shows(chart, "our kernel is linear", lambda ms: slope(ms["our kernel"].loc[8192:]) < 1.1, "ms")
+shows(
+    chart, "attention loses from 2K", lambda ms: ms.loc[2048:].idxmin(axis=1) == "our kernel", "ms"
+)
 figure(
-    charts.paper_benchmark(),
-    caption="The paper's setting, measured again. Attention's line is twice as steep as the "
-    "scans', because its cost is quadratic. On short sequences the scans' lines bend, "
-    "as fixed costs take over, and there attention is faster and mamba-ssm about level.",
+    chart,
+    caption="The paper's setting, measured again. On long sequences attention's line is twice as "
+    "steep as our kernel's, because its cost is quadratic. On short ones fixed costs take over, "
+    "and it is only from 2K that our kernel is clear of it.",
     alt="Time against length from 512 to half a million tokens, for fused scans, unfused "
     "scans and attention.",
 )
@@ -2136,50 +3044,29 @@ figure(
 # ## Where we lose
 
 # %% tags=["hide"]
-lost = results.losses()
-headings = {"ours": "ours (ms)", "mamba-ssm": "mamba-ssm (ms)", "speedup": "our speed-up"}
-where_we_lose = "In our survey of shapes, mamba-ssm was never the faster."
-if len(lost):
-    where_we_lose = (
-        f"Called from Python, mamba-ssm is the faster in {len(lost)} of the "
-        f"{len(results.tables().against_peer())} cases in our survey of shapes. With the kernels "
-        f"alone, we win {(lost['kernels alone'] > 1).sum()} of those {len(lost)}. "
-        f"These are the worst:\n\n{results.markdown(lost.head(5).rename(columns=headings))}"
-    )
+survey = results.tables(kernels_alone=True).against_peer().sort_values("speedup")
+thinnest = survey.iloc[0]
 
 # %% [markdown]
-# {{ where_we_lose }}
+# In the GPU's time, mamba-ssm is the faster in {{ (survey["speedup"] < 1).sum() }} of the
+# {{ len(survey) }} cases in our survey of shapes. Our worst is {{ thinnest["shape"] }},
+# {{ thinnest["pass"] }}, at {{ thinnest["speedup"]:.2f }} times its speed.
 #
-# Our lead is thinnest with one state to a channel, where there is little scanning to do, and on
-# small scans, which are mostly overhead. Choosing tiles and gathering arguments takes Python
-# {{ results.planning_us():.0f }} µs, far longer than such a scan. So we do it once for each shape,
-# [record](kernels/mamba_kernels/_runtime/recording.py) the launches, and play them back. A call
-# then keeps the CPU busy for {{ results.host_us():.0f }} µs, to mamba-ssm's
+# But a small scan is mostly Python. Choosing tiles and gathering arguments takes
+# {{ results.planning_us():.0f }} µs, so we do it once for each shape, record the launches, and play
+# them back. A call then keeps the CPU busy for {{ results.host_us():.0f }} µs, to mamba-ssm's
 # {{ results.host_us("mamba-ssm"):.0f }} µs, though both vary a good deal on a shared machine. If
 # every call has a new length, we lose. A **CUDA graph** goes further, and replays launches with no
 # Python at all.
 #
-# The first call also compiles, which took up to {{ results.first_call_s():.0f }} s. And all these
-# numbers come from one card. The kernels are compiled in our tests for Colab's T4, for an A100 and
-# for AMD's MI300, but we have never run them on any of those. [The benchmarks
-# page](site/pages/benchmarks.md) has every shape, and the targets that we missed.
-#
-# So try your own machine. This cell times our layer for about half a minute, and draws the result
-# beside ours.
-
-# %% tags=["needs-gpu"]
-from figures.measure.quick import quick_benchmark
-
-figure(
-    charts.yours_beside_ours(quick_benchmark()),
-    caption="Your machine beside ours. Without a GPU, this times the chunked PyTorch path.",
-    alt="Time against length on this machine, beside the published measurements.",
-)
+# The first call also compiles, which took up to {{ results.first_call_s():.0f }} s. And the kernels
+# are compiled in our tests for Colab's T4, for an A100 and for AMD's MI300, but we have never run
+# them on any of those. [The benchmarks page](site/pages/benchmarks.md) has every shape.
 
 # %% [markdown] tags=["remember"]
-# Parallelism over time costs extra work, so buy only as much as it takes to fill the card. With
-# enough rows, that is little or none. ([Module](kernels/mamba_kernels/selective/fused/plan.py),
-# [tests](tests/selective/test_fused.py).)
+# The kernel that you import is rung 8 and six edits, with its arguments in bundles.
+# ([Code](kernels/mamba_kernels/selective/fused/forward_kernels.py#forward_kernel),
+# [test](tests/selective/test_fused.py#test_every_tile_matches_the_loop).)
 
 # %% [markdown] page="block" nav="The block, trained"
 # # The Mamba block, trained
@@ -2253,17 +3140,20 @@ with torch.no_grad():
     one_by_one = [mamba.step(token, *state)[0] for token in sequence.split(1, dim=1)]
     check("twelve steps give what one scan does", torch.cat(one_by_one, dim=1), mamba(sequence))
 
+# %% tags=["hide"]
+holds("the model gains less than the kernel", 1 < results.model_speedup() < results.speedup(BOTH))
+
 # %% [markdown]
-# In training, the block [carries recomputation further](kernels/mamba_kernels/nn/recompute.py), and
-# makes $u$, $\Delta$ and the scan's output again in the backward pass. It keeps
-# {{ results.kept_bytes():.1f }} bytes for each token and model dimension; the paper gives 16 for
-# its block, and 32 for an attention layer with its MLP.
+# In training, the block [carries recomputation
+# further](kernels/mamba_kernels/nn/recompute.py#Recomputed), and makes $u$, $\Delta$ and the scan's
+# output again in the backward pass. It keeps {{ results.kept_bytes():.1f }} bytes for each token
+# and model dimension; the paper gives 16 for its block, and 32 for an attention layer with its MLP.
 #
-# Does a faster scan make a faster model? A training step of the 130M model goes at
-# {{ results.model_speedup():.2f }} times its speed on mamba-ssm's scan. That is less than the
-# kernel's own lead, because the matrix products take as long as ever. It also needs a CPU that can
-# keep up with the GPU: on a slow one, both wait for Python. Replayed as CUDA graphs, which takes
-# the CPU out of it, the ratio is {{ results.model_speedup(graph=True):.2f }}.
+# Does a faster scan make a faster model? Our own 130M model trains at
+# {{ results.model_speedup():.2f }} times the speed that it has with mamba-ssm's scan swapped in.
+# That is less than the kernel's own lead, because the matrix products take as long as ever. It also
+# needs a CPU that can keep up with the GPU: on a slow one, both wait for Python. Replayed as CUDA
+# graphs, which takes the CPU out of it, the ratio is {{ results.model_speedup(graph=True):.2f }}.
 #
 # ## Selective copying
 #
@@ -2271,18 +3161,19 @@ with torch.no_grad():
 # among noise. At the end, markers ask the model to repeat the data, in order. No single fixed
 # filter can do it, because the gaps are different every time.
 #
-# The next cell trains two small blocks from scratch, in under a minute, on a very small version: 3
-# data tokens among 24. A slow machine runs out of time before it has learned everything.
+# The next cell trains two small blocks from scratch, for 600 steps, on a very small version: 3 data
+# tokens among 24. That takes a CPU about half a minute.
 
-# %%
+# %% tags=["slow"]
 from figures.experiments.selective_copying import train_live
 
 run = train_live()
+holds("the model has learned the task", run.history["accuracy"].iloc[-1] > 0.9)
 
 # %% tags=["hide-input"]
 figure(
     charts.selective_copying(run.history),
-    caption="The model that was trained just now. It starts by guessing, and ends by recalling "
+    caption="The model that was trained just now. It ends by recalling "
     f"{run.history['accuracy'].iloc[-1]:.0%} of the data tokens.",
     alt="The share of tokens recalled, against the training step.",
 )
@@ -2292,27 +3183,28 @@ figure(
 # of its channels chooses.
 
 # %%
-from figures.experiments.selective_copying import accuracy, draw
+from figures.experiments.selective_copying import accuracy, channels_that_skip, draw
 
 trained = run.models["selective"]
 example = torch.tensor([0, 0, 9, *[0] * 7, 5, *[0] * 6, 12, *[0] * 6, 1, 1, 1], device=DEVICE)
-print("the model answers", trained(example[None])[0, -3:].argmax(-1).tolist())
+print("for 9, 5 and 12, the model answers", trained(example[None])[0, -3:].argmax(-1).tolist())
 
 # %% tags=["hide-input"]
+skipping = channels_that_skip(trained, example)
+holds("some channels skip the noise", sum(skipping) > 0)
 figure(
     block.steps_by_channel(trained, example),
     caption="The dips that the model has learned: the stronger the colour, the longer the dip. "
-    "Look at the upper rows of layer 0 for channels that stay shut through the noise, "
-    "and open once for each data token.",
+    "Look near the top for channels that stay shut through the noise, and open for each data "
+    f"token: there are {skipping[0]} in layer 0, and {skipping[1] or 'none'} in layer 1.",
     alt="Two heat maps of step size, channels by tokens, one for each layer. Some channels "
     "are blank except for a stripe near each data token.",
 )
 
 # %% [markdown]
 # There is our thermometer, skipping the tea. But a trained model is less tidy than a story, and
-# each run differs. In those that we have looked at, the channels open two or three steps *after* a
-# data token, when the convolution delivers it. And other channels do just the opposite, with long
-# dips in the noise.
+# each machine's differs. A channel may open a few steps *after* a data token, when the convolution
+# delivers it. And others may do just the opposite, with long dips in the noise.
 
 # %% [markdown] tags=["exercise"]
 # Freeze $\Delta$ in the model that we have just trained, by zeroing the weights of `dt_proj` so
@@ -2322,7 +3214,7 @@ figure(
 
 # %% [markdown] tags=["answer"]
 # It loses much of what it had learned, as the cell below shows. A model trained without selection
-# does far better than that, as the next figure shows, because it can still mute the noise by making
+# gets most of the way, as the next figure shows, because it can still mute the noise by making
 # $u$ zero there. What it cannot do is stop the clock. Its states decay through every gap, so they
 # record how long ago a token came, and it has to work out the order from that. To watch both learn,
 # run `train_live(control=True)`.
@@ -2334,9 +3226,10 @@ frozen = deepcopy(trained)
 for layer in frozen.backbone.layers:
     torch.nn.init.zeros_(layer.mixer.dt_proj.weight)
 
-task = partial(draw, batch=32, length=24, recall=3, device=DEVICE)
-print(f"as trained: {accuracy(trained, task, batches=16):.0%}")
-print(f"delta frozen: {accuracy(frozen, task, batches=16):.0%}")
+torch.manual_seed(0)
+before, after = (accuracy(m, lambda: draw(512, 24, 3, DEVICE), 1) for m in (trained, frozen))
+print(f"as trained: {before:.0%}; with delta frozen: {after:.0%}")
+holds("it loses much of what it had learned", after < 0.8 * before)
 
 # %% tags=["hide"]
 copying = results.load("selective_copying").iloc[0]
@@ -2350,19 +3243,32 @@ copying = results.load("selective_copying").iloc[0]
 # against 56.4%.
 
 # %% tags=["hide-input"]
+chart = charts.selective_copying()
+curves = {"y": "accuracy", "x": "step", "lines": "model"}
+shows(chart, "selection learns sooner", lambda y: y["selective"] > y["fixed"], **curves)
+shows(chart, "the fixed model gets most of the way", lambda y: y["fixed"].max() > 0.9, **curves)
+holds("the selective model all but stops making mistakes", results.copying_accuracy() > 0.999)
 figure(
-    charts.selective_copying(),
+    chart,
     caption="The same block with and without selection, on the larger task. The selective model "
-    "learns sooner, and it stops making mistakes.",
+    "learns sooner, and it all but stops making mistakes.",
     alt="The share of tokens recalled against the training step, for a selective model and "
     "a fixed one.",
 )
 
 # %% tags=["hide-input"]
+chart = charts.learned_delta()
+for setting, rows in states(chart):
+    delta = rows.set_index("position")["delta"]
+    if setting["layer"].startswith("fixed"):
+        holds("the fixed model's Δ is level", delta.nunique() == 1)
+    else:
+        lows = [delta.loc[t : t + 3].min() for t in rows.query("kind == 'data'")["position"]]
+        holds("Δ falls at or after every data token", max(lows) < 0.5 * delta.median())
 figure(
-    charts.learned_delta(),
-    caption="One sample through the larger selective model. Δ reacts to every data token, but "
-    "its mean over channels falls there, because some channels take long dips in the "
+    chart,
+    caption="One sample through the larger models. The selective one reacts to every data token, "
+    "but its mean Δ falls there or just after, because some channels take long dips in the "
     "noise. An average can hide the channels that skip. The fixed model's Δ is level.",
     alt="The mean step size at each position is level through the noise, and drops for a few "
     "steps at each of eight data tokens.",
@@ -2378,10 +3284,10 @@ figure(
 
 # %% tags=["hide"]
 induction = results.induction_accuracy()
-rounds = results.load("induction_heads_training")
-plain_reach = rounds.loc[rounds["penalty"] == 0, "reach"].max()
+training = results.load("induction_heads_training")
+plain_reach = training.loc[training["penalty"] == 0, "reach"].max()
 our_penalty = ""
-if (rounds["penalty"] > 0).any():
+if (training["penalty"] > 0).any():
     our_penalty = (
         f" Plain training passed those checks up to {plain_reach:,d} tokens at best, since at "
         "length 256 a tiny Δ is as good as zero. So we ended with a small penalty on log Δ, "
@@ -2409,8 +3315,8 @@ figure(
 # %% [markdown] tags=["remember"]
 # The block is projections and a short convolution round one scan. Selection is learned, and it lets
 # a memory last for as many tokens as the model chooses to skip.
-# ([Module](kernels/mamba_kernels/nn/block.py), [tests](tests/nn/test_block.py),
-# [manual](site/pages/model.md).)
+# ([Code](kernels/mamba_kernels/nn/block.py#Mamba),
+# [test](tests/nn/test_block.py#test_any_block_matches_the_loop), [manual](site/pages/model.md).)
 
 # %% [markdown] page="beyond"
 # # Where this leads
@@ -2465,7 +3371,7 @@ check("with one shared A, the scan is attention", (dips * values) @ attention.T,
 # %% tags=["hide-input"]
 figure(
     influence.blocks(),
-    caption="The influence matrix of twelve steps, in chunks of four. On the right is its "
+    caption="The influence matrix of twelve steps, in chunks of four. Below it is its "
     "bottom left block, taken apart. The three factors are the three stages of the "
     "chunked scan.",
     alt="A triangular matrix is cut into blocks of four by four. One block below the "
@@ -2486,11 +3392,11 @@ figure(
 # kept of the carry.
 
 # %% tags=["answer"]
-carry, states = 0.0, []
+carry, pieces = 0.0, []
 for a, b in zip(gates.split(4), tokens.split(4), strict=True):
-    states.append(influence_matrix(a) @ b + a.cumprod(0) * carry)
-    carry = states[-1][-1]
-check("the eight readings, one last time", torch.cat(states), readings)
+    pieces.append(influence_matrix(a) @ b + a.cumprod(0) * carry)
+    carry = pieces[-1][-1]
+check("the eight readings, one last time", torch.cat(pieces), readings)
 
 # %% [markdown] tags=["remember"]
 # One line, $h_t = a_t h_{t-1} + b_t$, is a thermometer, a tree, a matrix and its own backward pass.

@@ -140,13 +140,6 @@ def planning_us() -> float:
     return _only(tables().overheads("planning time"), "value", {})
 
 
-def ladder_ms(step: int | str, which: str = FORWARD) -> float:
-    """A step of the ladder, by its number or its name."""
-    return _only(
-        load("ladder"), "ms", {"name" if isinstance(step, str) else "step": step, "pass": which}
-    )
-
-
 def best_tiles(split: bool = True) -> pd.DataFrame:
     """The fastest tile for each `rows` and `length`, and the best loop's time over a tree's.
 

@@ -7,18 +7,16 @@ from figures.charts.against_length import (
     memory_by_length,
     paper_benchmark,
     speed_by_length,
-    yours_beside_ours,
 )
 from figures.charts.by_shape import other_shapes, six_shapes
 from figures.charts.model import induction_heads, learned_delta, model_benchmark, selective_copying
-from figures.charts.tuning import ladder, loop_or_tree
+from figures.charts.tuning import loop_or_tree
 
 __all__ = [
     "error_by_length",
     "first_order_benchmark",
     "headline",
     "induction_heads",
-    "ladder",
     "learned_delta",
     "loop_or_tree",
     "memory_by_length",
@@ -28,5 +26,4 @@ __all__ = [
     "selective_copying",
     "six_shapes",
     "speed_by_length",
-    "yours_beside_ours",
 ]

@@ -161,27 +161,3 @@ def first_order_benchmark() -> Any:
         [*_notes("first_order", rows), "GPU time, without Python's"],
         "Bandwidth against length for our scan, accelerated-scan's three, and a plain product.",
     )
-
-
-def yours_beside_ours(yours: pd.DataFrame) -> Any:
-    """`yours` is what `figures.measure.quick.quick_benchmark` returns."""
-    if yours.empty:
-        raise ValueError("yours: expected at least one measurement, got none")
-    published = _in_order(results.load("lengths"), list(dict.fromkeys(yours["implementation"])))
-    published = published[published["pass"].isin(yours["pass"])]
-    rows = _timed(
-        pd.concat([published.assign(whose="published"), yours.assign(whose="yours")]).reset_index()
-    )
-    on_a_cpu = rows["gpu_ms"].isna()  # where "auto" is the chunks
-    keys = rows["implementation"].mask(on_a_cpu & (rows["implementation"] == OURS), "chunked")
-    rows["implementation"] = rows["whose"] + ": " + keys.map(style.name)
-    machines = rows.drop_duplicates("whose")
-    return finish(
-        choose(_plot(rows, log_axis("ms", TIME_TITLE), "pass", "ms"), "pass", yours["pass"]),
-        "Your machine beside ours",
-        [
-            *(machines["whose"] + ": " + machines["hardware"] + ", " + machines["dtype"]),
-            "our kernel: GPU time, without Python's",
-        ],
-        "Time against length on this machine, beside the published measurements.",
-    )

@@ -4,7 +4,6 @@ from matplotlib.figure import Figure
 
 from figures.diagrams.canvas import arrow, box, label, sheet
 from figures.style import DECAY, FAINT, INK, INPUT, STATE
-from mamba_kernels.selective.fused.plan import Tile
 
 
 def hierarchy() -> Figure:
@@ -88,31 +87,4 @@ def loop_to_tree(threads: int = 4, steps: int = 2) -> Figure:
     label(axes, -0.7, 1.8, "channels", rotation=90)
     label(axes, 13, 1.2, "time →")
     label(axes, 13, 3, "each box is a thread")
-    return figure
-
-
-def owners(tile: Tile) -> Figure:
-    """Which thread holds each recurrence of one of the fused kernel's tiles."""
-    steps, states, channels = tile.steps, tile.states, tile.channels
-    lanes = channels // tile.folds
-    neighbours = states * lanes // tile.threads  # the run of states that one thread holds
-    top = channels + 1.6  # of the lower half
-    bottom = top + 0.6 * tile.cells
-    figure, axes = sheet((-1.7, states - 0.3), (bottom + 1.4, -1.6))
-    for n in range(states):
-        for d in range(channels):
-            two, which_of_two = divmod(n // neighbours, 2)
-            thread = (two * lanes + d % lanes) * 2 + which_of_two
-            look = (STATE, (0.9, 0.9), 0.45) if thread == 0 else (FAINT, (0.9, 0.9), 0.08)
-            box(axes, n, d, str(thread), *look, fontsize=10)
-    label(axes, (states - 1) / 2, -1.1, f"{states} states")
-    label(axes, -1.2, (channels - 1) / 2, f"{channels} channels", rotation=90)
-
-    label(axes, -0.45, top - 1, "In thread 0's registers:", ha="left", color=STATE)
-    for row in range(tile.cells):
-        for t in range(steps):
-            x = states * (t + 0.5) / steps - 0.5
-            box(axes, x, top + 0.6 * row, "", STATE, (0.85 * states / steps, 0.4), 0.45)
-    arrow(axes, (-0.45, bottom), (states - 0.55, bottom), STATE)
-    label(axes, -0.45, bottom + 0.7, f"all {steps} steps of each", ha="left")
     return figure

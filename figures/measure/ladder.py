@@ -1,66 +1,59 @@
-"""What each idea buys, one on top of the other, at (8, 1536, 2048) in bf16 with N = 16."""
+"""The tutorial's running table: every method, rung and edit, with the code that its cells show."""
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
 
-import torch
-from torch import Tensor
-
-from figures.measure import baselines, planned
+from figures.ladder.rows import OURS, PEER, ROWS, Scope, published
+from figures.measure import floors
 from figures.measure.case import Case, Row
-from figures.measure.inputs import BOTH, PASSES, mamba_inputs, one_pass
+from figures.measure.inputs import BOTH, FORWARD, PASSES, one_pass
 from figures.measure.timer import measure
-from figures.measure.workload import OURS, Workload, implementation
-from mamba_kernels import scan
-from mamba_kernels.selective.fused.plan import Tile
+from figures.measure.workload import Workload, peer_of, relative_error
+
+LAYER = Workload(8, 1536, 2048)
+ONE_LONG_SEQUENCE = Workload(1, 1536, 8 * 2048)  # The same work in an eighth of the rows.
+SPLITTING = ("edit 5", "edit 6", OURS, PEER)  # What is timed on it.
 
 
-@baselines.with_options
-def _scan_kernel_alone(
-    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor
-) -> Tensor:
-    """The unfused baseline with a kernel for its tree. The states still go through memory."""
-    gates, tokens = torch.exp(delta[..., None] * A), (delta * u)[..., None] * B[:, :, None]
-    return (scan(gates, tokens, dim=1) * C[:, :, None]).sum(-1) + D * u
+def _call(name: str, scope: Scope, work: Workload, which: str, device: str) -> Callable[[], tuple]:
+    inputs = work.tensors(device)
+    dout = inputs.pop("dout")
+    return one_pass(ROWS[name].build(scope), inputs, which, dout)
 
 
-# A rung is a function like `selective_scan`, or the fused kernels' (forward, backward) tiles.
-RUNGS: dict[str, Callable[..., Tensor] | tuple[Tile, Tile]] = {
-    "unfused parallel scan": baselines.unfused_scan,
-    "chunks, recomputed, in PyTorch": implementation("chunked"),
-    "a scan kernel, states in memory": _scan_kernel_alone,
-    "fused and recomputed": (Tile(16, 16, 2, 32, stages=1), Tile(8, 16, 2, 32, stages=1)),
-    "four cells a thread": (Tile(16, 16, 8, 32, stages=1), Tile(8, 16, 8, 32, 2, stages=1)),
-    "tiles loaded ahead": (Tile(16, 16, 8, 32, stages=4), Tile(8, 16, 8, 32, 2)),
-    "shipped": implementation(OURS),
-}
+def time_row(name: str, scope: Scope, work: Workload, which: str, device: str) -> Row:
+    """Python's time is left out where it can be: in any call that is short enough to queue."""
+    measured = measure(_call(name, scope, work, which, device), device)
+    return {"ms": measured.get("gpu_ms", measured["ms"]), "peak_bytes": measured.get("peak_bytes")}
 
 
-def _call(name: str, work: Workload, which: str, device: str) -> Callable[[], object]:
-    inputs, rung = mamba_inputs(work.batch, work.dim, work.length, device=device), RUNGS[name]
-    if callable(rung):
-        return one_pass(rung, inputs, which)
-    forward, backward = (planned.plan(tile, work.length) for tile in rung)
-    return functools.partial(planned.run, inputs, forward, backward if which == BOTH else None)
+def _run(name: str, work: Workload, which: str, device: str) -> Row:
+    """With the time goes the worst `difference` of any result from our kernel's."""
+    got, want = (_call(x, published(), work, which, device)() for x in (name, OURS))
+    errors = [relative_error(*pair) for pair in zip(got, want, strict=True)]
+    if not all(error < 0.02 for error in errors):  # Two roundings to bf16 differ by about 0.003.
+        raise AssertionError(f"differs from our kernel by {errors}")
+    del got, want
+    return {**time_row(name, published(), work, which, device), "difference": max(errors)}
 
 
-def _time(call: Callable[[], object], device: str) -> Row:
-    """The rungs differ in their kernels, so leave out the host's time."""
-    row = measure(call, device)
-    row["ms"] = row.pop("gpu_ms", row["ms"])
-    return row
-
-
-def _case(step: int, name: str, work: Workload, which: str, device: str) -> Case:
-    call = functools.partial(_call, name, work, which, device)
-    shape = {"batch": work.batch, "dim": work.dim, "length": work.length}
-    labels = {"step": step, "name": name, "pass": which, **shape}
-    warm = [lambda: call()()] if isinstance(RUNGS[name], tuple) else []
-    return Case(labels, lambda: _time(call(), device), warm)
+def _case(name: str, work: Workload, which: str, device: str) -> Case:
+    labels = {"name": name, "pass": which, **asdict(work)}
+    compiles = name.startswith(("rung", "edit", OURS))
+    warm = [lambda: _call(name, published(), work, which, device)()] if compiles else []
+    return Case(labels, functools.partial(_run, name, work, which, device), warm, peer_of(name))
 
 
 def cases(device: str, tiny: bool) -> Iterator[Case]:
-    work = Workload(1, 2, 8) if tiny else Workload(8, 1536, 2048)
-    for which in PASSES:
-        for step, name in enumerate(RUNGS):
-            yield _case(step, name, work, which, device)
+    layer, long = LAYER, ONE_LONG_SEQUENCE
+    if tiny:
+        layer, long = Workload(1, 2, 8, N=2, dtype="fp32"), Workload(1, 1, 16, N=2, dtype="fp32")
+    for case in floors.cases(device, tiny):  # The floor must be this card's too.
+        yield replace(case, labels={"name": case.labels["quantity"]})
+    for name, row in ROWS.items():
+        for which in PASSES:
+            if row.backward or which != BOTH:
+                yield _case(name, layer, which, device)
+    for name in SPLITTING:
+        yield _case(name, long, FORWARD, device)

@@ -39,8 +39,7 @@ def marks(node):
 
 @pytest.mark.parametrize("name", charts.__all__)
 def test_a_chart_draws_its_data_and_its_controls_change_it(name):
-    yours = [results.load("lengths").query("implementation == 'ours'")]
-    spec = getattr(charts, name)(*yours * (name == "yours_beside_ours")).to_dict()
+    spec = getattr(charts, name)().to_dict()
     assert spec["description"] and len(json.dumps(spec)) < 200_000
 
     def draw():

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from figures.measure import inner, peers, quick, timer
+from figures.measure import inner, peers, timer
 from figures.measure.error import errors
-from figures.measure.inputs import BOTH, FORWARD, mamba_inputs, one_pass, output_gradient
+from figures.measure.inputs import BOTH, mamba_inputs, one_pass, output_gradient
 from figures.measure.worker import load_cases
 from figures.measure.workload import LAYOUTS, Workload, implementation, relative_error
 from reference import reference_scan
@@ -124,13 +124,6 @@ def test_turns_alternate_and_time_only_their_second_call(monkeypatch):
     calls = [lambda: call("a", 0.002), lambda: call("b", 0.005)]
     assert timer.take_turns(calls, 3) == pytest.approx([2, 5])
     assert order == list("aabb") * 3
-
-
-def test_the_quick_benchmark_keeps_to_its_time(monkeypatch, capsys):
-    monkeypatch.setattr(quick, "DIM", 2)
-    assert len(quick.quick_benchmark(seconds=600, device="cpu")) == 4
-    assert quick.quick_benchmark(seconds=0, device="cpu")["pass"].tolist() == [FORWARD]
-    assert "1 of 4" in capsys.readouterr().out
 
 
 def test_the_inner_suite_times_the_whole_function_in_each_layout():

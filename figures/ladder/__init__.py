@@ -1,0 +1,1 @@
+"""What the tutorial's ladder of kernels stands on. The kernels themselves are in its cells."""
