@@ -198,6 +198,29 @@ def test_a_compiled_model_reads_padding_and_packing():
     assert_close(broken(tokens, position_ids=steps % 5, use_cache=False).logits[:, 5:], expected)
 
 
+@torch.no_grad()
+def test_offsets_by_either_name_are_read_and_checked(model):
+    tokens, mask = torch.randint(1, 64, (1, 7)), torch.arange(7)[None] >= 4
+    expected = model(tokens[:, 4:]).logits
+    hf.patch()
+    for name in ("cu_seqlens", "cu_seq_lens_q"):
+        assert_close(model(tokens, **{name: torch.tensor([0, 4, 7])}).logits[:, 4:], expected)
+        with pytest.raises(ValueError, match=f"{name} must rise from 0 to batch x L = 7"):
+            model(tokens, **{name: torch.tensor([0, 5, 4, 7])})
+    assert_close(model(tokens, attention_mask=mask, seq_idx=tokens * 0).logits[:, 4:], expected)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("length", [1, 2])
+def test_position_zero_forgets_the_cache(length):
+    model, tokens = transformers_model(), torch.randint(1, 64, (1, 4))
+    expected = model(tokens).logits[:, -1]
+    hf.patch()
+    cache = {"use_cache": True, **cache_of(model(tokens.flip(1), use_cache=True))}
+    model(tokens[:, :length], position_ids=torch.arange(length)[None], **cache)
+    assert_close(model(tokens[:, length:], **cache).logits[:, -1], expected)
+
+
 def test_hooks_act_on_every_layer(model):
     tokens, doubled = torch.randint(1, 64, (2, 6)), copy.deepcopy(model)
     for ours, theirs in zip(mixers(model), mixers(doubled), strict=True):

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 
 import mamba_kernels
 from mamba_kernels.nn import Mamba, MambaLM
@@ -108,6 +108,58 @@ def test_a_parametrised_convolution_trains():
     parametrizations.weight_norm(block.conv1d)
     block(torch.randn(1, 5, 4)).sum().backward()
     assert all(parameter.grad.any() for parameter in block.parameters())
+
+
+class Standardised(nn.Conv1d):
+    def _conv_forward(self, x, weight, bias):
+        return super()._conv_forward(x, weight - weight.mean(), bias)
+
+
+@pytest.mark.parametrize(
+    ("kind", "width", "padding", "is_causal"),
+    [(Standardised, 4, 3, True), (nn.Conv1d, 4, 0, True), (nn.Conv1d, 3, 1, False)],
+)
+def test_another_convolution_acts_alike_with_a_hook(kind, width, padding, is_causal):
+    block, hidden = Mamba(4), torch.randn(2, 7, 4)
+    block.conv1d = kind(8, 8, width, padding=padding, groups=8)
+    expected = block(hidden)
+    block.conv1d.register_forward_hook(lambda *_: None)
+    torch.testing.assert_close(block(hidden), expected)
+    state = block(hidden[:, :3], return_state=True)[1]
+    if is_causal:
+        torch.testing.assert_close(block(hidden[:, 3:], state=state), expected[:, 3:])
+    else:
+        with pytest.raises(ValueError, match="conv1d must be causal"):
+            block(hidden[:, 3:], state=state)
+
+
+def test_a_parametrisation_is_computed_once_a_call(device):
+    model, calls = small_model(device=device, tie_embeddings=False), collections.Counter()
+    layers = [module for module in model.modules() if hasattr(module, "weight")]
+    for layer in layers:
+        parametrize.register_parametrization(layer, "weight", nn.Identity())
+        layer.parametrizations.weight[0].register_forward_hook(lambda x, *_: calls.update([x]))
+    model(TOKENS.to(device))
+    assert list(calls.values()) == [1] * len(layers)
+
+
+def test_an_edited_model_saves_as_it_is_or_not_at_all(tmp_path):
+    model = small_model()
+    model.backbone.embeddings, model.lm_head = nn.Embedding(70, 16), nn.Linear(16, 70, bias=False)
+    model.backbone.layers = model.backbone.layers[:1]
+    model.save_pretrained(tmp_path)
+    found = MambaLM.from_pretrained(tmp_path).generate(TOKENS + 47, 4, eos_token_id=69)
+    assert torch.equal(found, model.generate(TOKENS + 47, 4, eos_token_id=69))
+    model.backbone.layers[0].norm.eps = 0.1
+    with pytest.raises(ValueError, match="one epsilon.*layers.0.norm"):
+        model.save_pretrained(tmp_path)
+
+
+def test_device_and_dtype_follow_the_weights_until_they_are_set():
+    model = small_model().to("meta", torch.float16)
+    assert (model.device.type, model.dtype) == ("meta", torch.float16)
+    model.device = "mine"
+    assert model.device == "mine"
 
 
 def test_generate_obeys_a_subclass():

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mamba_kernels.nn import Mamba, generation
-from models import small_model
+from models import assert_same_gradients, small_model
 from reference import relative_error
 
 
@@ -149,6 +149,39 @@ def test_the_model_reads_packing_as_collators_give_it(device, packing):
     model, tokens = small_model(device=device), torch.arange(1, 9, device=device)[None]
     alone = torch.cat([model(tokens[:, :5]), model(tokens[:, 5:])], dim=1)
     assert relative_error(model(tokens, **packing), alone) < 1e-5
+
+
+def test_offsets_may_run_through_several_rows():
+    model, tokens = small_model(), torch.randint(64, (2, 4))
+    logits = model(tokens, cu_seq_lens_q=torch.tensor([0, 4, 5, 8]))
+    torch.testing.assert_close(logits[1:, 1:], model(tokens[1:, 1:]))
+
+
+@pytest.mark.parametrize("positions", [[[0], [5]], [[0, 1, 2], [5, 6, 7]], [[0, 1, 0], [5, 6, 7]]])
+def test_a_row_that_starts_at_position_zero_ignores_its_state(positions):
+    model, positions = small_model(), torch.tensor(positions)
+    tokens, state = torch.randint(64, positions.shape), model(positions, return_state=True)[1]
+    cleared = [[part * torch.arange(2.0)[:, None, None] for part in layer] for layer in state]
+    expected = model(tokens, state=cleared, position_ids=positions + 1, return_state=True)
+    found = model(tokens, state=state, position_ids=positions, return_state=True)
+    torch.testing.assert_close(found, expected)
+
+
+def test_last_counts_real_tokens(device):
+    model, tokens = small_model(device=device), torch.randint(64, (2, 5), device=device)
+    mask = torch.tensor([[1, 1, 1, 0, 0], [0, 1, 1, 0, 1]], device=device).bool()
+    expected = model(tokens[mask].view(2, 3), last=2)
+    assert relative_error(model(tokens, attention_mask=mask, last=2), expected) < 1e-5
+
+
+def test_nan_in_padded_embeddings_reaches_no_gradient():
+    model, embedded, labels = small_model(), torch.randn(1, 6, 16), torch.randint(64, (1, 6))
+    plain = copy.deepcopy(model)
+    embedded[:, :2], labels[:, :3] = torch.nan, -100
+    mask = torch.arange(6)[None] >= 2
+    model(inputs_embeds=embedded, attention_mask=mask, labels=labels).loss.backward()
+    plain(inputs_embeds=embedded[:, 2:], labels=labels[:, 2:]).loss.backward()
+    assert_same_gradients(model, plain)
 
 
 def test_negative_labels_are_padding():

@@ -127,6 +127,25 @@ def test_lora_learns_merges_and_saves(tmp_path, device, targets):
     assert torch.equal(merged.generate(tokens, 20), greedy)
 
 
+@pytest.mark.parametrize("scheme", ["pissa", "olora", "gaussian"])
+def test_an_initialisation_on_the_tied_head_leaves_the_logits(scheme):
+    peft, model = pytest.importorskip("peft"), small_model()
+    expected = model(TOKENS)
+    config = peft.LoraConfig(r=1, target_modules="all-linear", init_lora_weights=scheme)
+    assert relative_error(peft.get_peft_model(model, config)(TOKENS), expected) < 1e-5
+
+
+def test_prompt_tuning_trains_and_refuses_to_generate_without_its_prompt():
+    peft, model = pytest.importorskip("peft"), small_model()
+    sizes = {"num_virtual_tokens": 2, "num_attention_heads": 1}
+    adapted = peft.get_peft_model(model, peft.PromptTuningConfig(task_type="CAUSAL_LM", **sizes))
+    adapted(TOKENS, labels=TOKENS).loss.backward()
+    assert all(p.grad.any() for p in adapted.parameters() if p.requires_grad)
+    with pytest.raises(NotImplementedError, match="virtual tokens"):
+        adapted.generate(input_ids=TOKENS, max_new_tokens=2)
+    assert model.generate(TOKENS, 2).shape == (1, 8)
+
+
 def test_lora_under_the_trainer_with_checkpointing(tmp_path):
     peft, base = pytest.importorskip("peft"), small_model()
     config = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")

@@ -99,6 +99,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return "forward" in module.__dict__ or any(own) or any(_GLOBAL_HOOKS)
 
 
+def convolves_as_usual(kind: type) -> bool:
+    """Whether a subclass of Conv1d leaves alone the method that its `forward` hands the work to."""
+    return getattr(kind, "_conv_forward", None) is getattr(torch.nn.Conv1d, "_conv_forward", None)
+
+
 class Module(torch.nn.Module):
     """Public names for two things that a subclass can change only by private ones."""
 

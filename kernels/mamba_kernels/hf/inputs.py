@@ -14,9 +14,10 @@ from torch import Tensor
 
 from mamba_kernels.convolution.definition import sequence_of_each_step
 from mamba_kernels.nn.checks import is_exporting, is_traced
-from mamba_kernels.nn.sequences import Sequences, arrange
+from mamba_kernels.nn.sequences import Sequences, arrange, as_seq_idx
 
 _CACHES = ("cache", "cache_params", "past_key_values")
+_OFFSETS = ("cu_seqlens", "cu_seq_lens_q")
 
 
 def reading_packing(forward: Callable[..., Any], has_attention: bool) -> Callable[..., Any]:
@@ -29,7 +30,7 @@ def reading_packing(forward: Callable[..., Any], has_attention: bool) -> Callabl
             return forward(model, *args, **kwargs)
         if has_attention:
             given.update(_keeping_attention_apart(given, sequences))
-        given.pop("seq_idx", None)
+        given = {name: x for name, x in given.items() if name not in ("seq_idx", "cu_seqlens")}
         return forward(model, **{**given, "attention_mask": sequences})
 
     return reading
@@ -44,34 +45,38 @@ def _find_packing(given: dict[str, Any], has_attention: bool) -> Sequences | Non
     # A whole graph cannot branch on them. `generate` gives a model with attention some, unpacked.
     if is_exporting() or (has_attention and continues and is_traced()):
         positions = None
-    offsets = given.get("cu_seq_lens_q") if seq_idx is None else None
-    if (seq_idx is None and offsets is None and positions is None) or tokens is None:
+    offsets = [name for name in _OFFSETS if given.get(name) is not None]
+    if (seq_idx is None and not offsets and positions is None) or tokens is None:
         return None
-    if tokens.shape[1] < 2 or isinstance(mask, Sequences):
+    if (has_attention and tokens.shape[1] < 2) or isinstance(mask, Sequences):
         return None
-    if offsets is not None:
-        seq_idx = sequence_of_each_step(offsets, tokens.shape[0] * tokens.shape[1])
-        seq_idx = seq_idx.view(tokens.shape[:2])
+    if offsets and seq_idx is None:
+        seq_idx = _as_seq_idx(offsets[0], given[offsets[0]], tokens)
     if positions is not None and positions.shape[-1] > tokens.shape[1]:
         positions = positions[..., -tokens.shape[1] :]
     ready_made = mask is not None and (isinstance(mask, dict) or mask.ndim != 2)
     if ready_made and seq_idx is None and continues:
         return None  # `generate` made it, for a cache of fixed size.
-    found = _arrange(tokens, None if ready_made else mask, seq_idx, positions, continues)
+    mask = None if ready_made else mask
+    found = _arrange(tokens, mask, seq_idx, positions, continues, has_attention)
     if found is not None and ready_made:
         raise ValueError("attention_mask must be None or (batch, L) for packed sequences")
     return found
 
 
+# These two stay outside any graph, because whether the batch is packed depends on values.
+_as_seq_idx = torch.compiler.disable(as_seq_idx)
+
+
 @torch.compiler.disable
 def _arrange(
-    tokens: Tensor, mask: Any, seq_idx: Any, positions: Any, continues: bool
+    tokens: Tensor, mask: Any, seq_idx: Any, positions: Any, continues: bool, has_attention: bool
 ) -> Sequences | None:
-    """Outside any graph, because whether the batch is packed depends on values."""
     shape = tokens.shape[0], tokens.shape[1]
     found = arrange(shape, tokens.device, None, mask, seq_idx, positions, continues=continues)
-    padded_by_labels = seq_idx is not None and found.padding is not None
-    return found if found.offsets is not None or padded_by_labels else None
+    padded_by_labels = seq_idx is not None and (seq_idx < 0).any()
+    restarts = not has_attention and found.fresh is not None and found.fresh.any()
+    return found if found.offsets is not None or padded_by_labels or restarts else None
 
 
 def _keeping_attention_apart(given: dict[str, Any], sequences: Sequences) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from mamba_kernels.hf.families import Family
 from mamba_kernels.nn import mixing
 from mamba_kernels.nn.projections import apply, is_autocasting, project_down, project_up, widen
-from mamba_kernels.nn.sequences import Sequences, arrange
+from mamba_kernels.nn.sequences import Sequences, arrange, as_seq_idx
 from mamba_kernels.step.api import selective_state_update
 
 
@@ -27,16 +27,20 @@ def _forward(
     *,
     cache_params: Any = None,  # The cache's older name.
     seq_idx: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
     **_: Any,
 ) -> Tensor:
     cache = cache_params if cache is None else cache
     batch, L, _width = hidden_states.shape
+    if cu_seqlens is not None and seq_idx is None:
+        seq_idx = as_seq_idx("cu_seqlens", cu_seqlens, hidden_states)
     sequences = arrange(
         (batch, L), hidden_states.device, None, attention_mask, seq_idx, continues=cache is not None
     )
     started = cache is not None and cache.has_previous_state(mixer.layer_idx)
     x, z = _project_up(family, mixer, sequences.blank(hidden_states))
-    steps = started and L == 1 and sequences.padding is None and not _is_recording(mixer, cache)
+    is_whole = sequences.padding is None and sequences.fresh is None
+    steps = started and L == 1 and is_whole and not _is_recording(mixer, cache)
     activation = None if mixer.activation in ("silu", "swish") else mixer.act
     if steps and activation is None:
         u = mixing.convolve_step(mixer.conv1d, x, cache.layers[mixer.layer_idx].conv_states[0])
@@ -96,7 +100,7 @@ def _exchange_inputs(
     width, L = mixer.conv_kernel_size, x.shape[2]
     window = cache.update_conv_state(x, mixer.layer_idx, conv_kernel_size=width)
     before = window.narrow(2, 0, window.shape[2] - L) if started else None
-    if sequences.padding is not None or sequences.offsets is not None:  # The cache knows neither.
+    if any([part is not None for part in sequences]):  # The cache knows of whole rows only.
         kept = cache.layers[mixer.layer_idx].conv_states
         recent = mixing.recent_inputs(kept[0].shape[2], x, before, sequences)
         kept[0] = recent if _is_recording(mixer, cache) else kept[0].copy_(recent)
@@ -140,7 +144,7 @@ def _scan_into_cache(
 
     # The cache wants the state after each of the last few tokens too.
     cuts = sorted({0, *range(max(L - singly, 0), L + 1)})
-    outputs, states, (delta, B, C, bias) = [], [], selection
+    outputs, states, (delta, B, C, bias), h = [], [], selection, sequences.spread(h)
     for piece in map(slice, cuts, cuts[1:]):
         real = None if sequences.padding is None else ~sequences.padding.padded[:, piece]
         part = arrange((len(u), piece.stop - piece.start), u.device, attention_mask=real)

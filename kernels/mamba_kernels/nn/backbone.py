@@ -15,8 +15,8 @@ from mamba_kernels._runtime.checks import check_tensor
 from mamba_kernels.nn.block import Mamba, State
 from mamba_kernels.nn.checks import check_count, check_integers, check_tokens, is_traced
 from mamba_kernels.nn.initialisation import on_reset, start_embeddings, start_projection
-from mamba_kernels.nn.projections import is_autocasting, is_bare, is_plain, only_runs, widen
-from mamba_kernels.nn.sequences import arrange
+from mamba_kernels.nn.projections import is_autocasting, is_bare, only_runs, widen
+from mamba_kernels.nn.sequences import Padding, arrange
 from mamba_kernels.nn.tying import unshare_for
 from mamba_kernels.norm.api import rms_norm_fn
 
@@ -137,7 +137,10 @@ class Backbone(nn.Module):
             *(stream.device, cu_seqlens, attention_mask, seq_idx, position_ids),
             continues=state is not None,
         )
-        is_simple = sequences.padding is None and sequences.first is None
+        padding = sequences.padding
+        if inputs_embeds is not None and padding is not None:  # NaN would reach the gradients.
+            stream = stream.masked_fill(padding.padded[..., None] & ~stream.isfinite(), 0)
+        is_simple = padding is None and sequences.first is None and sequences.fresh is None
         layout = {} if is_simple else {"attention_mask": sequences}
         plan = self.checkpointing if self.training and torch.is_grad_enabled() else None
         states, update = [], None  # A block's update joins the stream in the next norm.
@@ -153,7 +156,8 @@ class Backbone(nn.Module):
                 stream, after = call(stream, *given, **layout)
             states.append(after)
         if last is not None:
-            stream, update = stream[:, -last:], None if update is None else update[:, -last:]
+            stream = _final(stream, last, padding)
+            update = None if update is None else _final(update, last, padding)
         hidden = _add_and_norm(self.norm_f, stream, update)[0]
         return (hidden, states) if return_state else hidden
 
@@ -173,16 +177,17 @@ class Backbone(nn.Module):
 
     def check_ids(self, input_ids: Any, *, wait: bool = False) -> None:
         check_integers("input_ids", input_ids)
-        weight = getattr(self.embeddings, "weight", None)
+        embeddings = self.embeddings
         # A wrapper may move the weight or the ids when the layer is called.
-        bare = only_runs(self.embeddings, _EMBEDDING) and is_plain(weight)
-        if bare and input_ids.device != self.embeddings.weight.device:
+        if is_bare(embeddings, _EMBEDDING) and input_ids.device != embeddings.weight.device:
             raise ValueError(
-                f"input_ids must be on the model's device {self.embeddings.weight.device}, "
+                f"input_ids must be on the model's device {embeddings.weight.device}, "
                 f"got {input_ids.device}"
             )
-        if isinstance(weight, Tensor) and weight.ndim == 2:
-            check_tokens("input_ids", input_ids, weight.shape[0], wait=wait)
+        table = getattr(embeddings, "base_layer", embeddings)  # inside an adapter
+        if isinstance(table, nn.Embedding):
+            vocab_size = len(table.weight) if is_bare(table, _EMBEDDING) else table.num_embeddings
+            check_tokens("input_ids", input_ids, vocab_size, wait=wait)
 
     def _start(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
         if (input_ids is None) == (inputs_embeds is None):
@@ -209,6 +214,14 @@ class Backbone(nn.Module):
         super().__setattr__(name, value)
 
 
+def _final(stream: Tensor, count: int, padding: Padding | None) -> Tensor:
+    """The positions of each row's last real tokens."""
+    if padding is None:
+        return stream[:, -count:]
+    steps = (~padding.padded).byte().argsort(dim=1, stable=True)[:, -count:]
+    return stream.take_along_dim(steps[..., None], dim=1)
+
+
 def _add_and_norm(
     norm: Norm, stream: Tensor, update: Tensor | None, reader: Mamba | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -218,8 +231,7 @@ def _add_and_norm(
     fuses = (
         not is_traced()  # A compiler fuses the two itself.
         and devices.uses_kernels("auto", stream.device)
-        and only_runs(norm, _NORM)
-        and is_plain(norm.weight)
+        and is_bare(norm, _NORM)
         and torch.promote_types(stream.dtype, update.dtype) == stream.dtype
         # The kernel gives the update's dtype, and `norm` its weight's.
         and (update.dtype == norm.weight.dtype or _casts_at_once(reader, update))

@@ -45,12 +45,20 @@ def to_arguments(config: Config) -> Config:
 
 
 def from_model(model: Any, weights: dict[str, Any], tied: bool) -> Config:
-    block = model.backbone.layers[0].mixer
+    layers, epsilon = model.backbone.layers, model.backbone.norm_f.eps
+    for index, layer in enumerate(layers):
+        if (found := getattr(layer.norm, "eps", None)) != epsilon:
+            raise ValueError(
+                f"a checkpoint has one epsilon, so backbone.layers.{index}.norm must have "
+                f"norm_f's {epsilon}, got {found}"
+            )
+    block = layers[0].mixer
     ours = {
-        **{name: getattr(model, name) for name in ("vocab_size", "d_model", "n_layer")},
-        **{name: getattr(block, name) for name in ("d_state", "d_conv", "dt_rank")},
+        "vocab_size": len(weights["backbone.embeddings.weight"]),  # It may have grown.
+        "n_layer": len(layers),
+        **{name: getattr(block, name) for name in ("d_model", "d_state", "d_conv", "dt_rank")},
         "expand": max(1, block.d_inner // block.d_model),  # transformers wants an integer.
-        "norm_epsilon": model.backbone.norm_f.eps,
+        "norm_epsilon": epsilon,
         "residual_in_fp32": bool(model.residual_in_fp32),
         "tie_embeddings": tied,
         "bias": "backbone.layers.0.mixer.in_proj.bias" in weights,

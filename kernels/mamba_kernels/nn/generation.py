@@ -68,7 +68,7 @@ def generate(
     attention_mask: Tensor | None = None,
 ) -> Any:
     limit = check_count("max_new_tokens", max_new_tokens, least=0)
-    ends = _check_ends(eos_token_id, model.vocab_size)
+    ends = _check_ends(eos_token_id, getattr(model.lm_head, "out_features", model.vocab_size))
     prompts = _check_prompts(model, input_ids, attention_mask)
     steps_in_place = model._can_step()
     with contextlib.ExitStack() as stack:
@@ -155,8 +155,8 @@ def _pad_on_the_left(prompt: Tensor, mask: Any) -> Prompt:
     if not padding.lengths.all():
         row = int(padding.lengths.argmin())
         raise ValueError(f"attention_mask must leave each prompt a token, got none in row {row}")
-    real, order = (~padding.padded).to(prompt.device).sort(stable=True)
-    return prompt.gather(1, order), real
+    real, order = (~padding.padded).sort(stable=True)
+    return prompt.gather(1, order.to(prompt.device)), real
 
 
 def _read_prompts(model: Any, prompts: list[Prompt]) -> tuple[Tensor, list[State]]:

@@ -23,8 +23,9 @@ class Reset:
 
     def __call__(self) -> None:
         layer: Any = self.layer()
-        type(layer).reset_parameters(layer)
-        self.finish(layer, *self.arguments)
+        if layer is not None:
+            type(layer).reset_parameters(layer)
+            self.finish(layer, *self.arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Reset, (self.layer(), self.finish, *self.arguments)

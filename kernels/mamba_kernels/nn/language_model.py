@@ -14,6 +14,7 @@ from mamba_kernels.nn.checks import check_count, check_number
 from mamba_kernels.nn.initialisation import on_reset, start_embeddings
 from mamba_kernels.nn.loss import Output, next_token_loss
 from mamba_kernels.nn.projections import only_runs
+from mamba_kernels.nn.sequences import as_seq_idx
 from mamba_kernels.nn.tying import Tying
 
 _Layer, _Norm = Layer, Norm  # The names in models that version 0.1.0 pickled.
@@ -123,14 +124,14 @@ class MambaLM(Tying, trainers.Trainable):
             state: A `Mamba` state for each layer, from an earlier call. Unchanged.
             cu_seqlens: Offsets of sequences packed into a batch of 1, as for `Mamba`.
             return_state: Whether to return the state after the last token too.
-            last: Compute logits for only this many final positions.
+            last: Compute logits for only this many final positions, not counting padding.
             attention_mask: (batch, L), 0 at padding, as for `Mamba`. Logits there mean nothing.
             inputs_embeds: (batch, L, d_model), in place of `input_ids`.
             labels: (batch, L). As in transformers, position t is scored against label t + 1,
                 unless that is -100.
             seq_idx: (batch, L), the sequence of each token of packed rows, as for `Mamba`.
             position_ids: (batch, L). Without `seq_idx` or `cu_seqlens`, a new sequence starts
-                wherever they do not rise.
+                wherever they do not rise, and a row that starts at 0 ignores its state.
             **options: What transformers' Trainer, its collators and PEFT pass. The loss is a sum
                 over `num_items_in_batch` if that is given, and `return_dict` asks for the mapping.
 
@@ -141,8 +142,15 @@ class MambaLM(Tying, trainers.Trainable):
         trainers.check_options(options)
         if labels is not None and last is not None:
             raise ValueError(f"last must be None with labels, which need every logit, got {last}")
-        if cu_seqlens is None and seq_idx is None:
-            cu_seqlens = options.get("cu_seq_lens_q")
+        offsets, tokens = (
+            options.get("cu_seq_lens_q"),
+            inputs_embeds if input_ids is None else input_ids,
+        )
+        if offsets is not None and cu_seqlens is None and seq_idx is None:
+            if isinstance(tokens, Tensor) and tokens.ndim > 1 and len(tokens) > 1:
+                seq_idx = as_seq_idx("cu_seq_lens_q", offsets, tokens)
+            else:
+                cu_seqlens = offsets
         result = self.backbone(
             input_ids,
             state=state,
@@ -195,6 +203,7 @@ class MambaLM(Tying, trainers.Trainable):
         Returns:
             Each prompt and its continuation: (batch, L + new), or a list for a list.
         """
+        self._refuse_virtual_tokens()
         sampler = generation.Sampler(temperature, top_k, top_p, generator)
         return generation.generate(
             self, input_ids, max_new_tokens, sampler, eos_token_id, cuda_graph, attention_mask

@@ -20,8 +20,11 @@ class Output(dict):
             return self.get(name)
         raise AttributeError(f"Output has loss, logits and state, but no {name!r}")
 
+    def to_tuple(self) -> tuple[Any, ...]:
+        return tuple(self.values())
+
     def __getitem__(self, key: Any) -> Any:
-        return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
+        return super().__getitem__(key) if isinstance(key, str) else self.to_tuple()[key]
 
 
 register_container(

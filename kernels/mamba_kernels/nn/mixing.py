@@ -72,6 +72,8 @@ def _call(
     if x.numel() == 0:
         return x
     gap, L = width - 1, x.shape[2]
+    if history is not None or offsets is not None:
+        _check_reach(conv1d, width)
     before = None if history is None else history[..., history.shape[2] - gap :].to(x.dtype)
     if offsets is None:
         spaced = x if before is None else torch.cat([before, x], dim=2)
@@ -83,7 +85,8 @@ def _call(
             gaps = torch.arange(count * gap, device=x.device).view(count, gap)
             gaps = gaps + offsets[:-1, None].clamp(0, L)
             spaced = spaced.index_copy(2, gaps.flatten(), as_matrix(before)[None])
-    result = conv1d(spaced)
+    pads = getattr(conv1d, "padding", None) != (0,)
+    result = conv1d(spaced if pads else F.pad(spaced, (gap, 0)))
     if result.shape[2] < spaced.shape[2]:
         raise ValueError(
             f"conv1d must pad its input by d_conv - 1 = {gap}, "
@@ -92,6 +95,17 @@ def _call(
     if offsets is None:
         return result.narrow(2, spaced.shape[2] - L, L)
     return result.index_select(2, places)
+
+
+def _check_reach(conv1d: nn.Module, width: int) -> None:
+    """A state, and the gap between packed sequences, hold only so many earlier steps."""
+    if isinstance(conv1d, nn.Conv1d):
+        reach = conv1d.dilation[0] * (conv1d.kernel_size[0] - 1)
+        if reach >= width or conv1d.padding not in ((reach,), (0,)):
+            raise ValueError(
+                f"conv1d must be causal and span at most d_conv = {width} steps to serve states or "
+                f"packed sequences, got a span of {reach + 1} and padding {conv1d.padding}"
+            )
 
 
 def recent_inputs(width: int, x: Tensor, history: Tensor | None, sequences: Sequences) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mamba_kernels._runtime.private import has_hooks
+from mamba_kernels._runtime.private import convolves_as_usual, has_hooks
 from mamba_kernels.nn.checks import is_exporting
 
 # As PyTorch defines them, whatever is patched in later.
@@ -30,17 +30,22 @@ def is_plain(weight: Any) -> bool:
     return type(weight) is nn.Parameter or type(weight) is Tensor or is_exporting()
 
 
-def is_bare(layer: nn.Module) -> bool:
-    """Whether using the weights equals calling the linear layer."""
-    return only_runs(layer, _LINEAR) and is_plain(layer.weight)
+def is_bare(layer: nn.Module, forward: Callable[..., Any] = _LINEAR) -> bool:
+    """Whether using the weights equals calling the layer, which is linear unless said."""
+    kind = type(layer)
+    # A parametrisation is a property, and may draw or iterate each time that it is read.
+    computes_weights = hasattr(kind, "weight") or hasattr(kind, "bias")
+    return only_runs(layer, forward) and not computes_weights and is_plain(layer.weight)
 
 
-def is_bare_convolution(layer: nn.Module) -> bool:
-    """Whether using the weights equals calling the depthwise convolution."""
+def is_bare_convolution(layer: Any) -> bool:
+    """Whether using the weights equals calling the layer, as a causal depthwise convolution."""
     return (
-        only_runs(layer, _CONVOLUTION)
-        and is_plain(layer.weight)
-        and (layer.groups, layer.dilation, layer.padding_mode) == (layer.in_channels, (1,), "zeros")
+        is_bare(layer, _CONVOLUTION)
+        and convolves_as_usual(type(layer))
+        and (layer.groups, layer.stride, layer.dilation) == (layer.in_channels, (1,), (1,))
+        and layer.padding_mode == "zeros"
+        and layer.padding in ((layer.kernel_size[0] - 1,), (0,))
     )
 
 

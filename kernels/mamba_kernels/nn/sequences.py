@@ -36,6 +36,7 @@ class Sequences(NamedTuple):
     first: Tensor | None = None  # (batch,)
     last: Tensor | None = None  # (batch,)
     padding: Padding | None = None
+    fresh: Tensor | None = None  # (batch,), True for rows that start anew, whatever their state
 
     def count_states(self, batch: int) -> int:
         """The rows that a state has."""
@@ -43,6 +44,8 @@ class Sequences(NamedTuple):
 
     def spread(self, state: Tensor | None) -> Tensor | None:
         """One of the caller's states, with a row for each sequence."""
+        if state is not None and self.fresh is not None:
+            state = state.masked_fill(self.fresh[:, None, None], 0)
         if state is None or self.first is None or self.offsets is None:
             return state
         state = widen(state)  # Autocast refuses the other half precision here.
@@ -110,13 +113,27 @@ def arrange(
         if isinstance(position_ids, Tensor) and position_ids.shape == (1, shape[1]):
             position_ids = position_ids.expand(shape)
         _check_labels("position_ids", position_ids, shape, device)
+        before, follows = _of_previous_token(position_ids, real)
+        positions = position_ids.to(before.device)
         if shape[1] > 1:
-            before, follows = _of_previous_token(position_ids, real)
-            found = _pack(follows & (position_ids.to(before.device) <= before), device)
+            found = _pack(follows & (positions <= before), device)
+        if continues:
+            leads = ~follows if real is None else ~follows & real.to(follows.device)
+            fresh = (leads & (positions == 0)).any(1).to(device, non_blocking=True)
+            found = Sequences(*found[:5], fresh)
     if real is None or real.numel() == 0 or (can_read(real) and real.all()):
         return found
     padding = _move_padding(real.to(device, non_blocking=True), found.offsets)
-    return Sequences(found.cu_seqlens, found.offsets, found.first, found.last, padding)
+    return Sequences(found.cu_seqlens, found.offsets, found.first, found.last, padding, found.fresh)
+
+
+def as_seq_idx(name: str, offsets: Tensor, tokens: Tensor) -> Tensor:
+    """Offsets into the rows of `tokens` laid end to end, as transformers has them. Reads them."""
+    check_indices(name, offsets, tokens.device)
+    count, values = tokens.shape[0] * tokens.shape[1], offsets.tolist()
+    if values[:1] != [0] or values[-1] != count or values != sorted(values):
+        raise ValueError(f"{name} must rise from 0 to batch x L = {count}, got {values!s:.80}")
+    return sequence_of_each_step(offsets, count).view(tokens.shape[:2])
 
 
 def reorder(tokens: Tensor, index: Tensor) -> Tensor:

@@ -48,6 +48,18 @@ def check_options(options: dict[str, Any]) -> None:
             raise TypeError(f"MambaLM.forward() got an unexpected keyword argument {name!r}")
 
 
+class _OfTheEmbeddings:
+    """An attribute of their weight. Unlike a property, it gives way to one that a program sets."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, model: Any, owner: type | None = None) -> Any:
+        if model is None:
+            return self
+        return getattr(next(model.backbone.embeddings.parameters()), self.name)
+
+
 class Trainable(private.Module):
     """For a model with a `backbone` and an `lm_head`."""
 
@@ -58,6 +70,7 @@ class Trainable(private.Module):
     loss_type = "ForCausalLM"  # counted after the shift.
     # To smooth labels the Trainer computes the loss itself, and shifts only for a name it knows.
     known_as = "MambaForCausalLM"
+    device, dtype = _OfTheEmbeddings(), _OfTheEmbeddings()
     generation_config = None
     _keys_to_ignore_on_save = None
 
@@ -102,3 +115,8 @@ class Trainable(private.Module):
     def prepare_inputs_for_generation(self, *_: Any, **__: Any) -> None:
         """PEFT takes this name from a causal model, and then calls the model's own `generate`."""
         raise NotImplementedError("MambaLM decodes with its own generate(), not transformers'")
+
+    def _refuse_virtual_tokens(self) -> None:
+        """Prompt tuning puts its own method here while it generates, and would go unheard."""
+        if getattr(self.prepare_inputs_for_generation, "__self__", None) is not self:
+            raise NotImplementedError("MambaLM.generate cannot add prompt tuning's virtual tokens")

@@ -13,6 +13,10 @@ from mamba_kernels.nn.projections import is_plain
 
 EMBEDDINGS, HEAD = "backbone.embeddings.weight", "lm_head.weight"
 
+# What PEFT's initialisations do to the layer that they adapt.
+_KEEP_THE_WEIGHT = ("gaussian", "orthogonal", "eva")
+_SUBTRACT_THE_ADAPTER = ("pissa", "olora")
+
 
 class Tying(private.Module):
     """For a model with `backbone.embeddings` and `lm_head`."""
@@ -42,9 +46,28 @@ class Tying(private.Module):
             self._tie()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "lm_head":
-            unshare_for(value, getattr(self, name, None))
+        if name == "lm_head" and hasattr(self, name):
+            tied = self._is_tied()
+            unshare_for(value, self.lm_head)
+            self._untied_for_adapter = tied and not self._is_tied()
+        elif name == "peft_config" and vars(self).pop("_untied_for_adapter", False):
+            self._restore_embeddings(value)
         super().__setattr__(name, value)
+
+    @torch.no_grad()
+    def _restore_embeddings(self, configs: dict[str, Any]) -> None:
+        """PEFT may take a new adapter out of the head's weight before we could untie the two."""
+        for adapter, config in configs.items():
+            scheme = getattr(config, "init_lora_weights", True)
+            if not isinstance(scheme, str) or scheme.lower() in _KEEP_THE_WEIGHT:
+                continue
+            if not scheme.lower().startswith(_SUBTRACT_THE_ADAPTER):
+                raise ValueError(
+                    f"init_lora_weights={scheme!r} may have rewritten the embeddings with the tied "
+                    "head: load the model again, and pass exclude_modules=['lm_head']"
+                )
+            weight = self.backbone.embeddings.weight
+            weight += self.lm_head.get_delta_weight(adapter).to(weight.dtype)
 
 
 def unshare_for(wrapper: object, layer: Any) -> None:
