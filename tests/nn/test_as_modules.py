@@ -7,6 +7,7 @@ import pickle
 import sys
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -160,6 +161,14 @@ def test_device_and_dtype_follow_the_weights_until_they_are_set():
     assert (model.device.type, model.dtype) == ("meta", torch.float16)
     model.device = "mine"
     assert model.device == "mine"
+
+
+def test_a_layer_that_was_compiled_in_place_is_called():
+    model, calls = small_model(), []
+    expected, layer = model(TOKENS), model.backbone.layers[1]
+    with mock.patch("torch.compile", lambda call: lambda *x: calls.append(None) or call(*x)):
+        layer.compile()
+    assert torch.equal(model(TOKENS), expected) and len(calls) == 1
 
 
 def test_generate_obeys_a_subclass():

@@ -231,6 +231,12 @@ def test_activation_checkpointing():
     assert_same(results(checkpointed, block, hidden), results(run, block, hidden), 0)
 
 
+def test_a_vectorised_jacobian():
+    block, hidden = Mamba(2, d_state=2), torch.randn(2, 3, 2)
+    jacobian = partial(torch.autograd.functional.jacobian, block, hidden)
+    torch.testing.assert_close(jacobian(vectorize=True), jacobian())
+
+
 def test_export_and_vmap():
     block, hidden = Mamba(4), torch.randn(3, 2, 5, 4)
     expected = block(hidden[1])

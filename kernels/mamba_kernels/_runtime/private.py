@@ -99,6 +99,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
     return "forward" in module.__dict__ or any(own) or any(_GLOBAL_HOOKS)
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """Whether its own `compile` method was called, which takes effect only when it is called."""
+    return getattr(module, "_compiled_call_impl", True) is not None
+
+
 def convolves_as_usual(kind: type) -> bool:
     """Whether a subclass of Conv1d leaves alone the method that its `forward` hands the work to."""
     return getattr(kind, "_conv_forward", None) is getattr(torch.nn.Conv1d, "_conv_forward", None)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mamba_kernels._runtime import devices
 from mamba_kernels._runtime.checks import check_tensor
+from mamba_kernels._runtime.private import is_compiled
 from mamba_kernels.nn.block import Mamba, State
 from mamba_kernels.nn.checks import check_count, check_integers, check_tokens, is_traced
 from mamba_kernels.nn.initialisation import on_reset, start_embeddings, start_projection
@@ -147,7 +148,7 @@ class Backbone(nn.Module):
         for index, layer in enumerate(self.layers):
             given = None if state is None else state[index], cu_seqlens, return_state
             checkpointed = plan is not None and index % plan.every_n_layers == 0
-            if only_runs(layer, _LAYER) and not checkpointed:
+            if only_runs(layer, _LAYER) and not checkpointed and not is_compiled(layer):
                 hidden, stream = _add_and_norm(layer.norm, stream, update, layer.mixer)
                 update, after = layer.mix(hidden, *given, **layout)
             else:

@@ -15,7 +15,7 @@ from mamba_kernels.nn.initialisation import on_reset, start_embeddings
 from mamba_kernels.nn.loss import Output, next_token_loss
 from mamba_kernels.nn.projections import only_runs
 from mamba_kernels.nn.sequences import as_seq_idx
-from mamba_kernels.nn.tying import Tying
+from mamba_kernels.nn.tying import Tying, unshare_for
 
 _Layer, _Norm = Layer, Norm  # The names in models that version 0.1.0 pickled.
 
@@ -86,6 +86,8 @@ class MambaLM(Tying, trainers.Trainable):
             if not hasattr(self, "config"):
                 sizes = self.vocab_size, self.d_model, self.n_layer
                 self.config = trainers.Config(*sizes, **self._token_ids)
+            for layer in (self.backbone.embeddings, self.lm_head):
+                unshare_for(layer, getattr(layer, "base_layer", None))
             self._finish(now=False)
 
     @property
@@ -184,7 +186,7 @@ class MambaLM(Tying, trainers.Trainable):
         generator: torch.Generator | None = None,
         cuda_graph: bool = True,
         attention_mask: Tensor | None = None,
-    ) -> Any:
+    ) -> Tensor | list[Tensor]:
         """Continue prompts, in memory that grows with neither the prompt nor the continuation.
 
         Decoding is greedy unless `temperature`, `top_k` or `top_p` is given.

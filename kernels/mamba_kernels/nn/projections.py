@@ -51,7 +51,7 @@ def is_bare_convolution(layer: Any) -> bool:
 
 def as_matrix(x: Tensor) -> Tensor:
     """(batch, channels, L) -> (channels, batch x L)."""
-    return x.transpose(0, 1).flatten(1)
+    return x.transpose(0, 1).reshape(x.shape[1], x.shape[0] * x.shape[2])
 
 
 def from_matrix(matrix: Tensor, like: Tensor) -> Tensor:

@@ -14,7 +14,14 @@ from mamba_kernels._runtime.private import in_forward_mode, in_transform
 from mamba_kernels.convolution.api import convolve, convolve_backward
 from mamba_kernels.convolution.definition import Convolution
 from mamba_kernels.nn.mixing import decay_rates
-from mamba_kernels.nn.projections import as_matrix, is_bare, is_bare_convolution, project, widen
+from mamba_kernels.nn.projections import (
+    as_matrix,
+    from_matrix,
+    is_bare,
+    is_bare_convolution,
+    project,
+    widen,
+)
 from mamba_kernels.nn.sequences import WHOLE_ROWS, Sequences
 from mamba_kernels.selective.inputs import Given, Gradients, Inputs, Options, Wanted
 from mamba_kernels.selective.ops import SELECTIVE_SCAN, SELECTIVE_SCAN_BACKWARD
@@ -161,7 +168,7 @@ def _gradients(
     u = convolve(convolution)
     dout = dresult
     if a.out_proj is not None:
-        dresult = dresult.unflatten(0, (batch, L)).mT
+        dresult = dresult.reshape(batch, L, a.out_proj.shape[0]).transpose(1, 2)
         dout = project(a.out_proj.to(u.dtype).T, dresult)
     inputs = scan_inputs(a, u, selection)
     g, out = scan_backward(inputs, saved, dout, dlast_state, again=a.out_proj is not None)
@@ -174,7 +181,7 @@ def _gradients(
     dx_proj = outer(dselection, u, a.x_proj)
     # u reached the loss through the scan and through x_proj; the matmul adds the two in place.
     du = as_matrix(g.u).addmm_(a.x_proj.to(u.dtype).T, as_matrix(dselection))
-    dconvolution = convolve_backward(convolution, du.unflatten(1, (batch, L)).transpose(0, 1))
+    dconvolution = convolve_backward(convolution, from_matrix(du, a.x))
     optional = (a.D, g.D), (a.delta_bias, g.delta_bias), (a.ssm_state, g.initial_state)
     doptional = [None if given is None else gradient for given, gradient in optional]
     return *dconvolution, None, g.z, dx_proj, ddt_proj, dout_proj, g.A, *doptional, None
