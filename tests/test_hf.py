@@ -272,6 +272,20 @@ def test_a_model_that_was_offloaded_before_the_patch(model):
     assert_close(model(tokens[:, 5:]).logits, expected)
 
 
+@torch.no_grad()
+def test_a_model_that_was_prepared_for_mixed_precision_before_the_patch():
+    accelerate, tokens = pytest.importorskip("accelerate"), torch.randint(1, 64, (1, 8))
+    model = transformers_model()
+    expected = model(tokens[:, 5:]).logits
+    try:
+        model = accelerate.Accelerator(cpu=True, mixed_precision="bf16").prepare(model)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    hf.patch()
+    found = model(tokens, position_ids=torch.arange(8.0) % 5).logits[:, 5:]
+    assert (found - expected).norm() < 0.03 * expected.norm()
+
+
 def test_unpatch_undoes_any_number_of_patches():
     before = bindings()
     hf.patch()

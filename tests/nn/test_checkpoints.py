@@ -56,7 +56,9 @@ def test_from_transformers(tmp_path, shard):
     ours = loaded_by_both(tmp_path)
     assert ours.lm_head.weight is ours.backbone.embeddings.weight
     assert ours.backbone.layers[0].mixer.A_log._no_weight_decay
+    ours.config.eos_token_id = 5
     ours.save_pretrained(tmp_path)
+    assert MambaLM.from_pretrained(tmp_path).config.eos_token_id == 5
     assert [path.name for path in tmp_path.glob("model*")] == ["model.safetensors"]
     assert json.loads((tmp_path / "config.json").read_text())["bos_token_id"] == 7
 

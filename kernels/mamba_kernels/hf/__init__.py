@@ -16,6 +16,7 @@ __all__ = ["patch", "unpatch"]
 
 _patched: set[str] = set()  # families
 _originals: list[tuple[object, str, object]] = []  # (owner, attribute, value) while patched
+_hooks: list[Any] = []  # on models whose `forward` was bound before the patch
 _lock = threading.Lock()
 
 
@@ -52,13 +53,15 @@ def patch() -> None:
             warnings.warn(f"{unknown}, and patched only {names}", RuntimeWarning, stacklevel=2)
         for family, module in known.items():
             _patch_family(family, module)
-        _reach_dispatched_models()
+        _reach_prepared_models(known)
 
 
 def unpatch() -> None:
     """Undo `patch`, if it is in force."""
     with _lock:
         _patched.clear()
+        while _hooks:
+            _hooks.pop().remove()
         while _originals:
             setattr(*_originals.pop())
 
@@ -86,13 +89,23 @@ def _replace(owner: object, attribute: str, ours: Callable[..., Any]) -> None:
     setattr(owner, attribute, while_patched)
 
 
-def _reach_dispatched_models() -> None:
-    """With a `device_map`, accelerate bound each module's `forward` when the model was loaded."""
+def _reach_prepared_models(known: dict[Family, Any]) -> None:
+    """accelerate binds a module's `forward` for a `device_map`, and for mixed precision."""
     replaced = [(owner, theirs) for owner, name, theirs in _originals if name == "forward"]
     classes: Any = tuple(owner for owner, _ in replaced)
     ours = {theirs: vars(owner)["forward"] for owner, theirs in replaced}
+    models = {getattr(known[family], name): family for family in known for name in family.models}
     for module in gc.get_objects():
-        if issubclass(type(module), classes):
-            bound = getattr(vars(module).get("_old_forward"), "__func__", None)
-            if bound in ours:
-                module._old_forward = MethodType(ours[bound], module)
+        if not issubclass(type(module), classes) or "forward" not in vars(module):
+            continue
+        bound = getattr(vars(module).get("_old_forward"), "__func__", None)
+        if bound in ours:
+            module._old_forward = MethodType(ours[bound], module)
+        elif family := models.get(type(module)):
+            names = inputs.argument_names(type(module).forward)
+            hook = functools.partial(_before_call, names, family.has_attention)
+            _hooks.append(module.register_forward_pre_hook(hook, with_kwargs=True))
+
+
+def _before_call(names: list[str], has_attention: bool, _: Any, args: tuple, kwargs: dict) -> Any:
+    return inputs.with_packing(names, has_attention, args, kwargs) if _patched else None

@@ -21,19 +21,31 @@ _OFFSETS = ("cu_seqlens", "cu_seq_lens_q")
 
 
 def reading_packing(forward: Callable[..., Any], has_attention: bool) -> Callable[..., Any]:
-    names = list(inspect.signature(forward).parameters)[1:]
+    names = argument_names(forward)
 
     def reading(model: Any, *args: Any, **kwargs: Any) -> Any:
-        given = {**dict(zip(names, args, strict=False)), **kwargs}
-        sequences = _find_packing(given, has_attention)
-        if sequences is None:
-            return forward(model, *args, **kwargs)
-        if has_attention:
-            given.update(_keeping_attention_apart(given, sequences))
-        given = {name: x for name, x in given.items() if name not in ("seq_idx", "cu_seqlens")}
-        return forward(model, **{**given, "attention_mask": sequences})
+        args, kwargs = with_packing(names, has_attention, args, kwargs)
+        return forward(model, *args, **kwargs)
 
     return reading
+
+
+def argument_names(forward: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(forward).parameters)[1:]
+
+
+def with_packing(
+    names: list[str], has_attention: bool, args: tuple, kwargs: dict[str, Any]
+) -> tuple[tuple, dict[str, Any]]:
+    """A model's arguments, with any packing in the place of the mask."""
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    sequences = _find_packing(given, has_attention)
+    if sequences is None:
+        return args, kwargs
+    if has_attention:
+        given.update(_keeping_attention_apart(given, sequences))
+    given = {name: x for name, x in given.items() if name not in ("seq_idx", "cu_seqlens")}
+    return (), {**given, "attention_mask": sequences}
 
 
 def _find_packing(given: dict[str, Any], has_attention: bool) -> Sequences | None:
@@ -52,8 +64,8 @@ def _find_packing(given: dict[str, Any], has_attention: bool) -> Sequences | Non
         return None
     if offsets and seq_idx is None:
         seq_idx = _as_seq_idx(offsets[0], given[offsets[0]], tokens)
-    if positions is not None and positions.shape[-1] > tokens.shape[1]:
-        positions = positions[..., -tokens.shape[1] :]
+    if positions is not None:  # Unpatched, these models take any, since they have no use for them.
+        positions = torch.atleast_2d(positions.long())[..., -tokens.shape[1] :]
     ready_made = mask is not None and (isinstance(mask, dict) or mask.ndim != 2)
     if ready_made and seq_idx is None and continues:
         return None  # `generate` made it, for a cache of fixed size.

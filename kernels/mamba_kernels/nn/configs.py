@@ -71,8 +71,14 @@ def from_model(model: Any, weights: dict[str, Any], tied: bool) -> Config:
         "hidden_act": "silu",
         "intermediate_size": block.d_inner,
         **{theirs: ours[name] for theirs, name in _NAMES.items()},
-        **model._token_ids,
+        **_token_ids(model),
     }
+
+
+def _token_ids(model: Any) -> Config:
+    """Those of the checkpoint that was loaded, and any that were set on `model.config` since."""
+    current = {name: getattr(model.config, name, None) for name in TOKEN_IDS}
+    return model._token_ids | {name: x for name, x in current.items() if x is not None}
 
 
 def _from_transformers(config: Config) -> Config:

@@ -18,7 +18,7 @@ _READ = ("cu_seq_lens_q", "num_items_in_batch", "return_dict")
 
 @dataclasses.dataclass
 class Config:
-    """A description for those tools to read and annotate. The model itself never reads it."""
+    """A description for those tools to read and annotate. Only its token ids are saved."""
 
     vocab_size: int
     hidden_size: int
