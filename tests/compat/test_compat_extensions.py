@@ -134,4 +134,6 @@ def test_the_orders_of_arguments_in_earlier_releases():
     centred, plain = F.layer_norm(total, [5], scale, eps=0.5), F.rms_norm(total, [5], scale, 0.5)
     assert_close(layernorm.layer_norm_fn(x, scale, None, residual, 0.5, True), (centred, total))
     assert_close(layernorm.rms_norm_fn(x, scale, None, residual, True, False, 0.5), (plain, total))
+    assert_close(layernorm.layer_norm_ref(x, scale, None, residual, eps=0.5), centred)
+    assert_close(layer_norm.rms_norm_ref(total, scale, None, eps=0.5, upcast=True), plain)
     assert_close(layer_norm._layer_norm_fwd(total, scale, None, 0.5, is_rms_norm=True)[0], plain)

@@ -31,7 +31,8 @@ def test_greedy_by_default(model, prompt, cg):
     logits = model(out.sequences[:, :-1]).logits[:, 2:]
     assert_close(torch.stack(out["scores"], 1), logits, rtol=1e-4, atol=1e-4)
     assert_close(out[0], torch.cat([prompt, logits.argmax(2)], 1))
-    assert model.generate(prompt, 5, return_dict_in_generate=True).scores is None
+    bare = model.generate(prompt, 5, return_dict_in_generate=True)
+    assert "scores" in out and bare.scores is None and list(bare.keys()) == ["sequences"]
 
 
 def test_a_repetition_penalty_and_a_smaller_vocabulary(model, prompt):
@@ -52,6 +53,7 @@ def test_a_teacher_the_end_token_and_a_streamer(model, prompt, capsys):
     )  # fmt: skip
     assert_close(tokens, teacher[:, :6])  # It stops once all the rows give the end at once.
     assert seen.pop() == "end" and torch.equal(torch.cat(seen, 1), tokens.cpu())
+    assert model.generate(prompt, 9, teacher_outputs=teacher, eos_token_id=[1, 7]).shape == (2, 5)
     assert capsys.readouterr().out.endswith(" ms\n")
 
 

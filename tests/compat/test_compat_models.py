@@ -8,6 +8,7 @@ import pickle
 from types import SimpleNamespace
 
 import pytest
+import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -93,6 +94,45 @@ def test_every_release_has_its_own_order_of_arguments():
     assert MambaLMHeadModel(8, 1, 13).lm_head.out_features == 13
 
 
+def test_the_configs_two_orders():
+    named = MambaConfig(d_model=8, n_layer=24, vocab_size=100)
+    for sizes in (24, 100), (24, 100, {}, True), (0, 24, 100):
+        assert MambaConfig(8, *sizes) == named
+    assert MambaConfig(8, 24, vocab_size=100) == named
+    assert MambaConfig(8, 64, 24, vocab_size=100) == MambaConfig(8, 64, 24, 100)
+    with pytest.raises(TypeError, match="by name"):
+        MambaConfig(8, 24, 12)
+
+
+@pytest.mark.parametrize("layer", ["embedding", "lm_head"])
+def test_merging_an_adapter_on_a_tied_layer_changes_nothing(layer):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=2, target_modules=[layer, "x_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(stirred(small()), config)
+    before = model(TOKENS).logits
+    assert_close(model.merge_and_unload()(TOKENS).logits, before, rtol=1e-4, atol=1e-4)
+
+
+def test_the_head_stays_tied():
+    with torch.device("meta"):
+        emptied, assigned = small(), small()
+    emptied.to_empty(device="cpu")
+    weights = small().named_parameters(remove_duplicate=False)
+    assigned.load_state_dict({name: x.detach() for name, x in weights}, assign=True)
+    for model in emptied, assigned:
+        assert model.lm_head.weight is model.backbone.embedding.weight
+
+
+def test_a_folder_holds_its_last_save(tmp_path):
+    model = stirred(small())
+    MambaLM(16, 8, 2).save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path)
+    assert_close(MambaLM.from_pretrained(tmp_path)(TOKENS), model(TOKENS).logits)
+    (tmp_path / "pytorch_model.bin").unlink()
+    safetensors.torch.save_model(model, tmp_path / "model.safetensors")
+    assert_close(MambaLMHeadModel.from_pretrained(tmp_path)(TOKENS), model(TOKENS))
+
+
 def test_each_block_shows_its_signature():
     """Caduceus looks at the signature to decide how to call it."""
     assert "mlp_cls" in inspect.signature(Block.__init__).parameters
@@ -134,6 +174,7 @@ def test_a_fused_norm_with_a_hook_is_called():
     ("arguments", "kind", "halve"),
     [
         ({}, "none", False),
+        ({"bimamba_type": None}, "none", False),
         ({"bimamba": True}, "v2", False),  # VideoMamba
         ({"bimamba_type": "v2", "if_divide_out": True, "init_layer_scale": None}, "v2", True),
         ({"bimamba_type": "v2", "if_devide_out": True}, "v2", True),

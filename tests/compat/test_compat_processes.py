@@ -13,7 +13,7 @@ from mamba_kernels import compat
 pytestmark = pytest.mark.slow
 
 TRAIN = """
-import multiprocessing, subprocess, sys
+import atexit, multiprocessing, pickle, subprocess, sys
 from mamba_ssm import Mamba
 import beside_the_script
 
@@ -32,6 +32,7 @@ if __name__ == "__main__":
         "import importlib.metadata as m; print(m.version('causal-conv1d')); import mamba_ssm"
     )
     subprocess.run([sys.executable, "-c", child], check=True)
+    atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Model(4)))).__name__))
     sys.exit(3)
 """
 
@@ -91,19 +92,23 @@ def test_a_script_and_its_children_need_no_edit(tmp_path):
         "worker Model mamba_kernels.compat.modules",
         "ran False",
         "1.7.0",
+        "Model",
     ], done.stderr
     assert done.returncode == 3
 
 
 def test_a_module_runs_too(tmp_path):
-    (tmp_path / "job.py").write_text("import sys, mamba_ssm; print(__name__, sys.argv[1:])")
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job/part.py").write_text("import mamba_ssm")
+    text = "import sys; from . import part; print(__name__, sys.argv[1:])"
+    (tmp_path / "job/__main__.py").write_text(text)
     done = python("-m", "mamba_kernels.compat", "-m", "job", "x", cwd=tmp_path)
     assert done.stdout == "__main__ ['x']\n", done.stderr
 
 
 def test_a_missing_script_is_named(tmp_path):
     done = python("-m", "mamba_kernels.compat", "trian.py", cwd=tmp_path)
-    assert done.returncode == 1 and "'trian.py' does not exist" in done.stderr
+    assert done.returncode == 1 and "none at 'trian.py'" in done.stderr
 
 
 def test_transformers_gives_the_results_that_it_gives_alone(tmp_path, device):

@@ -12,6 +12,7 @@ from torch import Tensor
 from mamba_kernels.nn import storage
 
 WEIGHTS = "pytorch_model.bin"
+_OTHERS = [name for name in storage.WEIGHT_FILES if name != WEIGHTS]
 
 
 def load_config_hf(model_name: str | os.PathLike) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def load_state_dict_hf(
     dtype: torch.dtype | None = None,
 ) -> dict[str, Tensor]:
     """The weights as stored. As in mamba-ssm, a `dtype` other than fp32 keeps them on the CPU."""
-    _, weights = storage.read(model_name, None, (WEIGHTS,))
+    _, weights = storage.read(model_name, None, (WEIGHTS, *_OTHERS))
     if device is None or dtype not in (None, torch.float32):
         return weights
     return {name: weight.to(device) for name, weight in weights.items()}
@@ -40,3 +41,5 @@ def save(config: dict[str, Any], weights: dict[str, Tensor], folder: str | os.Pa
         torch.save(weights, Path(draft, WEIGHTS))
         for name in (WEIGHTS, storage.CONFIG):
             os.replace(Path(draft, name), folder / name)
+    for name in _OTHERS:  # Other readers would prefer an earlier save's weights in these.
+        (folder / name).unlink(missing_ok=True)

@@ -81,6 +81,25 @@ def rms_norm_fn(
     return layer_norm_fn(x, weight, bias, residual, eps, prenorm, residual_in_fp32, True)
 
 
+def layer_norm_ref(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    *,
+    upcast: bool = False,
+    **keywords: Any,
+) -> Any:
+    """The operator itself, which always upcasts. The releases' orders differ after `residual`."""
+    for name in ("dropout_mask", "dropout_mask1"):
+        if keywords.pop(name, None) is not None:
+            raise NotImplementedError(f"{name} must be None, since the operator draws its own")
+    return mamba_kernels.layer_norm_fn(x, weight, bias, residual, **keywords)
+
+
+rms_norm_ref = functools.partial(layer_norm_ref, is_rms_norm=True)
+
+
 def layer_norm_forward(
     x: Tensor,
     weight: Tensor,

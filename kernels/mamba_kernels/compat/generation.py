@@ -1,6 +1,7 @@
 """`mamba_ssm.utils.generation`: decoding any model that takes mamba-ssm's `inference_params`."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mamba_kernels.nn import filters
-from mamba_kernels.nn.checks import check_count
+from mamba_kernels.nn.checks import check_count, check_number
 from mamba_kernels.nn.generation import Sampler
 from mamba_kernels.nn.graphs import replayed
 
@@ -30,26 +31,30 @@ class InferenceParams:
             self.lengths_per_sample.zero_()
 
 
-@dataclass
-class Generated:
+class Generated(dict[str, Any]):
     """Read by attribute, name or position, like mamba-ssm's, which is transformers' class."""
 
-    sequences: Tensor  # (batch, prompt + new)
-    scores: tuple[Tensor, ...] | None  # (batch, vocab_size) for each new token
+    @property
+    def sequences(self) -> Tensor:
+        """(batch, prompt + new)."""
+        return self["sequences"]
+
+    @property
+    def scores(self) -> tuple[Tensor, ...] | None:
+        """(batch, vocab_size) for each new token."""
+        return self.get("scores")
 
     def __getitem__(self, key: Any) -> Any:
-        return vars(self)[key] if isinstance(key, str) else (self.sequences, self.scores)[key]
+        return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
 
 
 def sample(
     logits: Tensor, top_k: int = 1, top_p: float = 0.0, min_p: float = 0.0, temperature: float = 1.0
 ) -> Tensor:
     """(batch, vocab_size) -> (batch,). A filter at 0 is off, and `min_p` needs `top_k=0`."""
-    for name, value in ("top_p", top_p), ("min_p", min_p):
-        if top_k != 1 and not 0 <= value <= 1:
-            raise ValueError(f"{name} must be from 0 to 1, got {value}")
-    if top_k == 1 or temperature == 0:
+    if check_count("top_k", top_k, least=-1) == 1 or temperature == 0:
         return logits.argmax(-1)
+    top_p, min_p = check_number("top_p", top_p, most=1), check_number("min_p", min_p, most=1)
     if top_k > 0:
         return Sampler(temperature, top_k, top_p if 0 < top_p < 1 else None, None)(logits)
     # Left in the vocabulary's order, so that one seed draws mamba-ssm's tokens.
@@ -69,7 +74,7 @@ def decode(
     min_p: float = 0.0,
     temperature: float = 1.0,
     repetition_penalty: float = 1.0,
-    eos_token_id: int | None = None,
+    eos_token_id: int | Sequence[int] | None = None,
     teacher_outputs: Tensor | None = None,
     vocab_size: int | None = None,
     cg: bool = False,
@@ -87,6 +92,7 @@ def decode(
         streamer.put(input_ids.cpu())
     started, pieces, scores = time.perf_counter(), [input_ids], []
     cache = InferenceParams(max_length, len(input_ids))
+    ends = None if eos_token_id is None else torch.as_tensor(eos_token_id, device=input_ids.device)
 
     def read(tokens: Tensor) -> Tensor:
         offset = cache.seqlen_offset  # A CUDA graph freezes this, but holds no layer that reads it.
@@ -110,7 +116,7 @@ def decode(
             pieces.append(tokens)
             if streamer is not None:
                 streamer.put(tokens.cpu())
-            ended = eos_token_id is not None and (tokens == eos_token_id).all()
+            ended = ends is not None and torch.isin(tokens, ends).all()
             if ended or cache.seqlen_offset + 1 >= max_length:
                 break
             logits = step(tokens)
@@ -120,7 +126,7 @@ def decode(
     if enable_timing:
         tokens.cpu()  # Waits for the device.
         print(f"Read the prompt and decoded in {(time.perf_counter() - started) * 1e3:.0f} ms")
-    return Generated(torch.cat(pieces, 1), tuple(scores))
+    return Generated(sequences=torch.cat(pieces, 1), scores=tuple(scores))
 
 
 class GenerationMixin:
@@ -148,4 +154,4 @@ class GenerationMixin:
         )
         if not return_dict_in_generate:
             return result.sequences
-        return result if output_scores else Generated(result.sequences, None)
+        return result if output_scores else Generated(sequences=result.sequences)

@@ -19,24 +19,10 @@ from mamba_kernels.compat.generation import GenerationMixin
 from mamba_kernels.compat.modules import Mamba
 from mamba_kernels.nn.norm import RMSNorm
 from mamba_kernels.nn.residual import Block, GatedMLP, add_and_norm, initialise
+from mamba_kernels.nn.tying import HEAD, Tying, unshare_for
 
+EMBEDDING = "backbone.embedding.weight"
 Device = torch.device | str | None
-
-
-@dataclass
-class MambaConfig:
-    d_model: int = 2560
-    d_intermediate: int = 0
-    n_layer: int = 64
-    vocab_size: int = 50277
-    ssm_cfg: dict = field(default_factory=dict)
-    attn_layer_idx: list = field(default_factory=list)
-    attn_cfg: dict = field(default_factory=dict)
-    rms_norm: bool = True
-    residual_in_fp32: bool = True
-    fused_add_norm: bool = True
-    pad_vocab_size_multiple: int = 8
-    tie_embeddings: bool = True
 
 
 class CausalLMOutput(NamedTuple):
@@ -61,6 +47,43 @@ def _also_as_in_1x(order: str, is_1x: Callable[[tuple, dict], bool]) -> Callable
 
 def _is_count_at(index: int, arguments: tuple) -> bool:
     return len(arguments) > index and isinstance(arguments[index], Integral)
+
+
+def _is_config_of_1x(arguments: tuple, keywords: dict) -> bool:
+    """After d_model, 1.x has n_layer and vocab_size, and 2.x has d_intermediate before them."""
+    sizes = arguments[2:4]
+    named = "n_layer" in keywords or (len(sizes) == 2 and "vocab_size" in keywords)
+    if not sizes or sizes[0] == 0 or named or _is_count_at(4, arguments):
+        return False
+    if len(arguments) == 4 and sizes[0] >= sizes[1]:  # No MLP is narrower than its model is deep.
+        raise TypeError(
+            f"MambaConfig{arguments[1:]} has one meaning in mamba-ssm 1.x and another in 2.x: "
+            "pass n_layer and vocab_size by name"
+        )
+    return True
+
+
+@dataclass
+class MambaConfig:
+    d_model: int = 2560
+    d_intermediate: int = 0
+    n_layer: int = 64
+    vocab_size: int = 50277
+    ssm_cfg: dict = field(default_factory=dict)
+    attn_layer_idx: list = field(default_factory=list)
+    attn_cfg: dict = field(default_factory=dict)
+    rms_norm: bool = True
+    residual_in_fp32: bool = True
+    fused_add_norm: bool = True
+    pad_vocab_size_multiple: int = 8
+    tie_embeddings: bool = True
+
+
+MambaConfig.__init__ = _also_as_in_1x(  # type: ignore[method-assign]
+    "self d_model n_layer vocab_size ssm_cfg rms_norm residual_in_fp32 fused_add_norm "
+    "pad_vocab_size_multiple tie_embeddings",
+    _is_config_of_1x,
+)(MambaConfig.__init__)
 
 
 @_also_as_in_1x(
@@ -161,6 +184,11 @@ class MixerModel(nn.Module):
             for index, layer in enumerate(self.layers)
         }
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "embedding":
+            unshare_for(value, getattr(self, name, None))
+        super().__setattr__(name, value)
+
 
 def _config_of_1_0(
     d_model: int,
@@ -179,7 +207,7 @@ def _config_of_1_0(
     return config, initializer_cfg, device, dtype
 
 
-class MambaLMHeadModel(nn.Module, GenerationMixin):
+class MambaLMHeadModel(Tying, GenerationMixin):
     """`MambaLMHeadModel(config, initializer_cfg=None, device=None, dtype=None)`."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -205,10 +233,22 @@ class MambaLMHeadModel(nn.Module, GenerationMixin):
         self.lm_head = nn.Linear(config.d_model, settings["vocab_size"], bias=False, **made)
         self.apply(functools.partial(initialise, n_layer=config.n_layer, **(initializer_cfg or {})))
         self.tie_weights()
+        self._keep_tie()
+        self.register_load_state_dict_post_hook(_tie_if_shared)
 
     def tie_weights(self) -> None:
         if getattr(self.config, "tie_embeddings", True):
-            self.lm_head.weight = self.backbone.embedding.weight
+            self._tie()
+
+    def _embeddings(self) -> Any:
+        return getattr(self.backbone, "embedding", None)
+
+    def _is_tied(self) -> bool:
+        weight = getattr(self.lm_head, "weight", None)
+        return weight is not None and weight is getattr(self._embeddings(), "weight", None)
+
+    def _tie(self) -> None:
+        self.lm_head.weight = self._embeddings().weight
 
     def forward(
         self,
@@ -245,9 +285,21 @@ class MambaLMHeadModel(nn.Module, GenerationMixin):
                 "mamba_kernels.nn.MambaLM.from_pretrained reads transformers' format too"
             )
         model = cls(MambaConfig(**settings), device=device, dtype=dtype, **keywords)
-        model.load_state_dict(checkpoints.load_state_dict_hf(pretrained_model_name))
+        weights = checkpoints.load_state_dict_hf(pretrained_model_name)
+        stored = [weights[name] for name in (EMBEDDING, HEAD) if name in weights]
+        if model._is_tied() and len(stored) == 1:  # safetensors keeps a shared weight once.
+            weights |= dict.fromkeys((EMBEDDING, HEAD), stored[0])
+        model.load_state_dict(weights)
         return model
 
     def save_pretrained(self, save_directory: str | os.PathLike) -> None:
         """Write mamba-ssm's format: config.json and pytorch_model.bin."""
         checkpoints.save(vars(self.config), self.state_dict(), save_directory)
+
+
+def _tie_if_shared(model: MambaLMHeadModel, _: object) -> None:
+    """`load_state_dict(assign=True)` makes two parameters of one stored tensor."""
+    pair: Any = [getattr(layer, "weight", None) for layer in (model.lm_head, model._embeddings())]
+    plain = all(type(weight) is nn.Parameter for weight in pair)
+    if plain and pair[0].data_ptr() == pair[1].data_ptr() != 0:
+        model._tie()

@@ -36,7 +36,7 @@ class Mamba(bidirectional.BiMamba):
         layer_idx: int | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
-        bimamba_type: str = "none",
+        bimamba_type: str | None = "none",
         if_divide_out: bool = False,
         init_layer_scale: float | None = None,
         *,
@@ -44,10 +44,11 @@ class Mamba(bidirectional.BiMamba):
         bimamba: bool = False,  # VideoMamba's spelling of "v2"
         if_devide_out: bool = False,  # as Vim first spelled it
     ) -> None:
+        kind = bimamba_type or "none"
         super().__init__(
             *(d_model, d_state, d_conv, expand, dt_rank, dt_min, dt_max, dt_init, dt_scale),
             *(dt_init_floor, conv_bias, bias, use_fast_path, layer_idx, device, dtype),
-            bimamba_type="v2" if bimamba and bimamba_type == "none" else bimamba_type,
+            bimamba_type="v2" if bimamba and kind == "none" else kind,
             if_divide_out=if_divide_out or if_devide_out,
             init_layer_scale=init_layer_scale,
             nslices=nslices,

@@ -18,6 +18,7 @@ def _from(module: str, *same: str, **renamed: str) -> Names:
 _SCANS = _from("", "selective_scan_fn", "mamba_inner_fn")
 _CONVOLUTIONS = _from(".compat.functions", "causal_conv1d_fn") | _from("", "causal_conv1d_update")
 _NORMS = _from("", "layer_norm_fn", "rms_norm_fn") | _from(".nn", "RMSNorm")
+_NORM_REFS = _from(".compat.functions", "layer_norm_ref", "rms_norm_ref")
 _MAMBA = _from(".compat.modules", "Mamba")
 _CONFIG = _from(".compat.models", "MambaConfig")
 _LOADERS = _from(".compat.checkpoints", "load_config_hf", "load_state_dict_hf")
@@ -49,12 +50,12 @@ MODULES: dict[str, Names] = {
     },
     "mamba_ssm.ops.triton": {},
     "mamba_ssm.ops.triton.layer_norm": {
-        **_NORMS,
+        **_NORMS | _NORM_REFS,
         **_from(".compat.functions", _layer_norm_fwd="layer_norm_forward"),
     },
     "mamba_ssm.ops.triton.layernorm": {
         **_from(".compat.functions", "layer_norm_fn", "rms_norm_fn"),
-        **_from(".nn", "RMSNorm"),
+        **_from(".nn", "RMSNorm") | _NORM_REFS,
     },
     "mamba_ssm.ops.triton.selective_state_update": _from(
         "", "selective_state_update", selective_state_update_ref="selective_state_update"
