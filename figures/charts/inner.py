@@ -10,6 +10,7 @@ def table() -> str:
     ours, peer = (rows[rows["implementation"] == name] for name in (OURS, PEER))
     columns = {
         "Speed-up": peer["ms"] / ours["ms"],
+        "In GPU time": peer["gpu_ms"] / ours["gpu_ms"],
         "Over all rounds": peer["median_ms"] / ours["median_ms"],
         "Ours (ms)": ours["ms"],
         f"{PEER} (ms)": peer["ms"],
