@@ -40,7 +40,8 @@ set_up = notebook_session.start()"""
 
 
 def write_notebook(links: Links, address: Address) -> str:
-    files = {path: (links.root / path).read_bytes() for path in links.published}
+    # Some tests and benchmarks read their kernels from the tutorial's source.
+    files = {path: (links.root / path).read_bytes() for path in [*links.published, TUTORIAL]}
     for path in (path for path in links.published if path.endswith(".md")):
         link = partial(_CellWriter(links, address, path).link, page=Page(path))
         files[path] = prose.relink(files[path].decode(), link).encode()
