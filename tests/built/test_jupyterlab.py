@@ -6,6 +6,8 @@ from built_site import NOTEBOOK
 from jupyterlab_driver import jupyterlab
 from playwright.sync_api import expect
 
+from renderer.notebook_code import VEGA_LITE
+
 PATIENCE_MS = 60_000
 
 
@@ -70,23 +72,28 @@ def assert_drawn(place):
 
 
 def look_through(lab):
-    """Sees that figures are drawn, and answers give nothing away. Returns the figures' cells."""
-    figures, answers = set(), 0
-    for index, cell in code(lab).items():
-        if "[Figure: " in text(cell["outputs"]):
-            figures.add(index)
-            assert_drawn(lab.select(index))
-        if "answer" in cell["metadata"].get("tags", ()):
-            answers += 1
-            seen = lab.select(index)
-            if cell["outputs"]:
-                expect(seen.locator("summary")).to_be_visible(timeout=PATIENCE_MS)
-            lines = [line for line in seen.inner_text().splitlines() if re.search("[a-z✓]", line)]
-            assert set(lines) <= {"# @title Answer, in code", "Answer: the output"}
+    """Sees that figures are drawn, and answers give nothing away. Returns the figures' cells.
+
+    Scrolling is slow. So it goes to each live chart, but to a sample of pictures and answers.
+    """
+    cells = code(lab)
+    figures = [index for index, cell in cells.items() if "[Figure: " in text(cell["outputs"])]
+    charts = [index for index in figures if VEGA_LITE in str(cells[index]["outputs"])]
+    answers = [i for i, cell in cells.items() if "answer" in cell["metadata"].get("tags", ())]
     assert figures and answers
+    for index in sorted({*charts, *figures[::10]}):
+        assert_drawn(lab.select(index))
+    for cell in (cells[index] for index in answers):
+        assert cell["metadata"]["jupyter"]["source_hidden"]
+        assert all(o["data"]["text/html"].startswith("<details>") for o in cell["outputs"])
+    for index in [index for index in answers if cells[index]["outputs"]][::6]:
+        seen = lab.select(index)
+        expect(seen.locator("summary")).to_be_visible(timeout=PATIENCE_MS)
+        lines = [line for line in seen.inner_text().splitlines() if re.search("[a-z✓]", line)]
+        assert lines == ["# @title Answer, in code", "Answer: the output"]
     expect(lab.page.locator("mjx-container").first).to_be_attached()
     expect(lab.page.locator("mjx-merror")).to_have_count(0)
-    return figures
+    return set(figures)
 
 
 def break_and_mend_the_first_kernel(lab):
@@ -140,8 +147,9 @@ def edit_the_package(lab, folder):
 def restart_in_the_wrong_order(lab):
     set_up, (kernel, _) = min(code(lab)), find(lab, r"@triton\.jit")
     lab.restart()
-    lab.run_each(list(code(lab))[1:])
-    advice = {text(cell["outputs"]) for index, cell in code(lab).items() if index != set_up}
+    some = list(code(lab))[1::12]
+    lab.run_each(some)
+    advice = {text(lab.outputs(index)) for index in some}
     assert advice == {"Run the set-up cell first, at the top of the notebook."}
 
     if "False" in text(lab.run_own("import torch, triton; torch.cuda.is_available()")):

@@ -15,6 +15,7 @@ from browsing import serve
 from built_site import NOTEBOOK
 
 from renderer import prose
+from renderer.session import GUARD
 
 HERE = Path(__file__).parent
 # Each as it comes. Above all, MathJax 2 is without the extension that changes \color.
@@ -79,6 +80,12 @@ def test_the_manual_comes_with_its_results(documents):
     manual = {path.stem: path for path in documents}
     assert any("<img" in bundle.get("text/html", "") for bundle in shown(manual["benchmarks"]))
     assert "def selective_scan(" in "".join(markdown(manual["api"]))
+
+
+def test_every_cell_after_set_up_opens_with_the_guard(documents):
+    for notebook in (path for path in documents if path.suffix == ".ipynb"):
+        for cell in [cell for cell in cells(notebook) if cell.cell_type == "code"][1:]:
+            assert GUARD in cell.source.splitlines()[:2]
 
 
 def test_the_prose_has_no_site_syntax(documents):
