@@ -137,6 +137,16 @@ def test_dropout(device):
     assert layer_norm_fn(**arguments, return_dropout_mask=True)[2:] == (None, None)
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_compiled_modules_each_keep_their_eps(device, dynamic):
+    torch.compiler.reset()
+    x = torch.randn(2, 8, device=device)
+    for eps in (0.1, 0.5, 2.0):
+        norm = RMSNorm(8, eps, device=device)
+        compiled = torch.compile(norm, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+        torch.testing.assert_close(compiled(x), F.rms_norm(x, (8,), eps=eps))
+
+
 def test_the_module(device):
     norm, x = RMSNorm(64, dropout_p=0.5, device=device), torch.randn(2, 64, device=device)
     assert list(norm.state_dict()) == ["weight"] and norm.bias is None

@@ -1,6 +1,7 @@
 """The norm's argument checks. They read no values, so they never wait for a GPU."""
 
 import sys
+from numbers import Real
 
 from torch import Tensor
 
@@ -9,7 +10,7 @@ from mamba_kernels._runtime.checks import check_real, check_tensor
 
 def check_number(name: str, value: object, below: float = sys.float_info.max) -> float:
     """Require 0 <= value < below, which a NaN is not."""
-    if isinstance(value, Tensor | str | bool) or not hasattr(value, "__float__"):
+    if isinstance(value, bool) or not isinstance(value, (float, int, Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     number = float(value)
     if not 0 <= number < below:
