@@ -36,6 +36,7 @@ def draw(device, shape, layout, dtype=torch.float32, **options):
     ("shape", "layout", "dtype", "options"),
     [
         ((1, 3, 600), "time last", torch.bfloat16, {}),
+        ((1, 2, 132), "time last", torch.float16, {"ids": True}),
         ((1, 5, 301), "time last", torch.float32, {"ids": True}),
         ((2, 8, 70), "channels last", torch.float16, {"ids": True}),
         ((1, 136, 9), "channels last", torch.float32, {"W": 2}),

@@ -17,11 +17,14 @@ from .memory import aligned, load_filter, load_steps, rows, run_starts, store_st
 def locate(dim: tl.tensor, L: tl.tensor, span: tl.tensor, K: tl.constexpr) -> tl.tuple:
     """This program's share of the batch and time, its batch row, its channels, and its tiles."""
     groups, tiles = tl.cdiv(dim, K.channels), (L - 1) // (K.runs * K.run) + 1
-    share, spans = tl.program_id(0) // groups, tl.cdiv(tiles, span)
-    d = tl.program_id(0) % groups * K.channels + tl.arange(0, K.channels)[:, None]
-    first_tile = share % spans * span
-    b = (share // spans).to(tl.int64)
-    return share.to(tl.int64), b, d, first_tile, tl.minimum(first_tile + span, tiles)
+    program, spans = tl.program_id(0), tl.cdiv(tiles, span)
+    if K.along_time:  # Programs that run together take neighbouring memory.
+        which, group = program % spans, program // spans % groups
+    else:
+        group, which = program % groups, program // groups % spans
+    b = (program // (spans * groups)).to(tl.int64)
+    d = group * K.channels + tl.arange(0, K.channels)[:, None]
+    return b * spans + which, b, d, which * span, tl.minimum((which + 1) * span, tiles)
 
 
 @triton.jit(do_not_specialize=["span"])
@@ -37,7 +40,7 @@ def convolution_forward_kernel(
     weights, offset = load_filter(weight, bias, d, dim, K.width)
     x_rows, u_rows = rows(x, b, d, dim, K), rows(u, b, d, dim, K)
 
-    for tile in tl.range(first_tile, last_tile, num_stages=K.stages):
+    for tile in range(first_tile, last_tile):
         start = tile * (K.runs * K.run)
         first = run_starts(start, K)
         xs = load_steps(x_rows, start, L, K.width - 1, 0, 0.0, K)
@@ -72,7 +75,7 @@ def convolution_backward_kernel(
     for _ in tl.static_range(K.width + 1):
         sums += (tl.zeros([K.channels, K.runs], tl.float32),)
 
-    for tile in tl.range(first_tile, last_tile, num_stages=K.stages):
+    for tile in range(first_tile, last_tile):
         start = tile * (K.runs * K.run)
         first = run_starts(start, K)
         xs = load_steps(x_rows, start, L, REACH, REACH, 0.0, K)

@@ -4,6 +4,9 @@ A tile is `K.runs` runs of `K.run` steps, for each of `K.channels` channels. The
 a tuple with a (channels, runs) tensor for each step of a run. A thread then has whole runs in its
 registers, and x[t - lag] is only another entry of the tuple: nothing is shifted, and no load is
 unaligned. The few steps around a run are its neighbours', and come from the cache.
+
+Where channels are neighbours in memory, one load takes a step of several channels. Where steps are,
+it takes a vector of steps, which is then dealt out in the registers.
 """
 
 import triton
@@ -36,7 +39,7 @@ def run_starts(start: tl.tensor, K: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def deal(tile: tl.tensor, K: tl.constexpr) -> tl.tuple:
-    """(channels, runs x run) -> a (channels, runs) tensor for each step of a run."""
+    """(channels, runs x vector) -> a (channels, runs) tensor for each step of a vector."""
     steps: tl.tuple = (tile,)
     for _ in tl.static_range(K.halvings):
         even: tl.tuple = ()
@@ -60,10 +63,13 @@ def collect(steps: tl.tuple, K: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def whole_runs(x: tl.tuple, start: tl.tensor, L: tl.tensor, K: tl.constexpr) -> tl.tuple:
-    """The addresses of a tile with time along its rows, and which of them exist."""
+def one_vector(
+    x: tl.tuple, start: tl.tensor, L: tl.tensor, i: tl.constexpr, K: tl.constexpr
+) -> tl.tuple:
+    """The addresses of `K.vector` steps from step i of each run on, and which of them exist."""
     pointer, stride, exists = x
-    t = start + tl.arange(0, K.runs * K.run)[None, :]
+    n = tl.arange(0, K.runs * K.vector)[None, :]
+    t = start + i + (n if K.run == K.vector else n // K.vector * K.run + n % K.vector)
     return pointer + t.to(tl.int64) * stride, exists & (t >= 0) & (t < L)
 
 
@@ -80,23 +86,17 @@ def load_steps(
     x: tl.tuple, start: tl.tensor, L: tl.tensor, BEFORE: tl.constexpr, AFTER: tl.constexpr,
     OUTSIDE: tl.constexpr, K: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    """Each run with BEFORE steps in front and AFTER behind. Those outside [0, L) are OUTSIDE."""
+    """Each run, BEFORE steps in front and at least AFTER behind. Those past an end are OUTSIDE."""
     steps: tl.tuple = ()
-    if K.along_time and K.halo_tiles:  # A whole run is one load, and so is the run next to it.
-        EARLIER: tl.constexpr = (BEFORE + K.run - 1) // K.run
-        for shift in tl.static_range(-EARLIER, 1 + (AFTER + K.run - 1) // K.run):
-            pointers, inside = whole_runs(x, start + shift * K.run, L, K)
-            steps += deal(tl.load(pointers, inside, OUTSIDE), K)
-        steps = steps[EARLIER * K.run - BEFORE : (EARLIER + 1) * K.run + AFTER]
-    else:  # One load is a step of several channels.
-        first = run_starts(start, K)
-        for i in tl.static_range(-BEFORE, K.run + AFTER):
-            if not K.along_time or i < 0 or i >= K.run:
-                pointers, inside = one_step(x, first, L, i)
-                steps += (tl.load(pointers, inside, OUTSIDE),)
-            elif i == 0:
-                pointers, inside = whole_runs(x, start, L, K)
-                steps += deal(tl.load(pointers, inside, OUTSIDE), K)
+    first = run_starts(start, K)
+    for i in tl.static_range(-BEFORE, K.run + AFTER):
+        # In unaligned rows a vector is many loads, too many for the few steps around a run.
+        if not K.along_time or (K.alignment < K.vector and (i < 0 or i >= K.run)):
+            pointers, inside = one_step(x, first, L, i)
+            steps += (tl.load(pointers, inside, OUTSIDE),)
+        elif i == i // K.vector * K.vector or i == -BEFORE:
+            pointers, inside = one_vector(x, start, L, i // K.vector * K.vector, K)
+            steps += deal(tl.load(pointers, inside, OUTSIDE), K)[i - i // K.vector * K.vector :]
     return steps
 
 
@@ -105,8 +105,9 @@ def store_steps(
     x: tl.tuple, start: tl.tensor, L: tl.tensor, steps: tl.tuple, K: tl.constexpr
 ) -> None:
     if K.along_time:
-        pointers, inside = whole_runs(x, start, L, K)
-        tl.store(pointers, collect(steps, K), inside)
+        for i in tl.static_range(0, K.run, K.vector):
+            pointers, inside = one_vector(x, start, L, i, K)
+            tl.store(pointers, collect(steps[i : i + K.vector], K), inside)
     else:
         first = run_starts(start, K)
         for i in tl.static_range(K.run):

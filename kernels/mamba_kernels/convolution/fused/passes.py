@@ -22,7 +22,8 @@ def record_forward(
     p = plan(c, [u], silu, record.card, backward=False)
     record.launch(
         convolution_forward_kernel, (p.programs,), _strided(u), *_inputs(record, c, seq_idx),
-        p.span, p.constants, num_warps=p.warps,
+        p.tile.span, p.constants, num_warps=p.tile.warps,
+        maxnreg=p.tile.registers,
     )  # fmt: skip
     return [u]
 
@@ -44,7 +45,8 @@ def record_gradients(
     shares = record.empty(p.shares, width + 1, dim)
     record.launch(
         convolution_backward_kernel, (p.programs,), _strided(dx), shares, _history(dhistory),
-        _strided(du), *_inputs(record, c, seq_idx), p.span, p.constants, num_warps=p.warps,
+        _strided(du), *_inputs(record, c, seq_idx), p.tile.span, p.constants,
+        num_warps=p.tile.warps, maxnreg=p.tile.registers,
     )  # fmt: skip
     return [dx, *add_shares(record, shares, weight, bias), dhistory]
 

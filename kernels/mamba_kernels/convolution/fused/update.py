@@ -1,4 +1,4 @@
-"""The kernel for decoding. A thread takes one channel of one row through its few new steps."""
+"""The kernel for decoding. A thread takes its channels of one row through the few new steps."""
 
 import triton
 import triton.language as tl
@@ -12,7 +12,6 @@ from mamba_kernels.step.fused import occurrences
 from .equations import pre_activation, silu
 from .memory import load_filter
 
-CHANNELS, WARPS = 128, 4
 MOST_SLOTS_AT_ONCE = 16
 
 
@@ -84,8 +83,10 @@ def record_update(record: Recording, update: Update, silu: bool) -> list[Tensor]
     strided = [(tensor, *tensor.stride(), 0)[:4] for tensor in (u, x, state)]
     small = map(record.contiguous, (weight, bias, cursors, indices))
     at_once = min(power_of_two(slots if cursors is None else min(slots, L)), MOST_SLOTS_AT_ONCE)
+    # A channel for each thread, or two once the card cannot hold that many threads at a time.
+    channels = 128 if batch * dim <= 2048 * record.card.multiprocessors else 256
     record.launch(
-        convolution_update_kernel, (batch * ceil_div(dim, CHANNELS),), *strided, *small,
-        batch, pool, dim, L, slots, weight.shape[1], silu, CHANNELS, at_once, num_warps=WARPS,
+        convolution_update_kernel, (batch * ceil_div(dim, channels),), *strided, *small,
+        batch, pool, dim, L, slots, weight.shape[1], silu, channels, at_once, num_warps=4,
     )  # fmt: skip
     return [u]

@@ -44,7 +44,7 @@ def record_forward(
     y = record.empty(*x.shape, dtype=x.dtype)
     total = None if total_dtype is None else record.empty(*x.shape, dtype=total_dtype)
     inputs = _matrix(record, x), _matrix(record, residual)
-    tile, constants = _plan([*inputs, (total, N)], N, rms, backward=False)
+    tile, constants = _plan(record, [*inputs, (total, N)], N, rms, backward=False)
     record.launch(
         norm_forward_kernel, (ceil_div(M, tile.rows),), y, total, *inputs[0], *inputs[1],
         record.contiguous(weight), record.contiguous(bias), M, N, eps, constants,
@@ -62,13 +62,14 @@ def record_gradients(
     dx = record.empty(*dy.shape, dtype=dy.dtype)
     dresidual = record.empty(*dy.shape, dtype=total.dtype) if twice else None
     inputs = [_matrix(record, x) for x in (dy, dtotal, total)]
-    tile, constants = _plan(inputs, N, rms, backward=True)
+    tile, constants = _plan(record, inputs, N, rms, backward=True)
     programs = min(ceil_div(M, tile.rows), tile.resident * record.card.multiprocessors)
     shares = record.empty(programs, 1 if bias is None else 2, N)
     record.launch(
         norm_backward_kernel, (programs,), dx, dresidual, shares, *inputs[0], *inputs[1],
         *inputs[2], record.contiguous(weight), M, N, eps, bias is not None, constants,
-        num_warps=tile.warps,
+        # Where the widest rows must spill, the assembler would otherwise settle for 32 registers.
+        num_warps=tile.warps, maxnreg=128 if tile.warps == 16 else None,
     )  # fmt: skip
     return [dx, *add_shares(record, shares, weight, bias), dresidual]
 
@@ -78,16 +79,23 @@ def choose_tile(N: int, element_size: int, backward: bool) -> Tile:
 
     Left alone, Triton takes 16 bytes of each, and passes them through shared memory to match up.
     """
-    columns = power_of_two(N)
-    rows = max(1024 // columns, 1)
-    warps = min(max(columns // 512, 4), 16)
-    return Tile(rows, warps, 16 // element_size, 1, max(16 // warps, 1))
+    columns, vector = power_of_two(N), 16 // element_size
+    if not backward:
+        size = max(columns, 1024)
+        warps = min(size // (256 if vector == 4 else 1024), 16)
+        return Tile(size // columns, warps, vector)
+    # Few programs, so that there are few shares. Each loads two tiles ahead to keep memory busy.
+    size = max(columns, 256 * vector)
+    warps = min(max(size // (128 * vector), 4), 16)
+    return Tile(size // columns, warps, vector, stages=3, resident=min(16 // warps, 3))
 
 
-def _plan(matrices: Sequence[Matrix], N: int, rms: bool, backward: bool) -> tuple[Tile, Constants]:
+def _plan(
+    record: Recording, matrices: Sequence[Matrix], N: int, rms: bool, backward: bool
+) -> tuple[Tile, Constants]:
     tile = choose_tile(N, max(x.element_size() for x, _ in matrices if x is not None), backward)
     vector = math.gcd(tile.vector, N, *[stride for _, stride in matrices])
-    constants = rms, tile.rows, power_of_two(N), vector, tile.stages
+    constants = rms, tile.rows, power_of_two(N), vector, min(tile.stages, record.most_stages)
     return tile, Constants(*map(tl.constexpr, constants))
 
 
