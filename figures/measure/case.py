@@ -21,6 +21,7 @@ SUITES = (
     "overheads",
     "paper",
     "first_order",
+    "layers",
     "tiles",
     "ladder",
     "inner",

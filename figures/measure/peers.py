@@ -13,6 +13,7 @@ from torch import Tensor
 # The name on PyPI, and the module that shows it is there. mamba-ssm's extension is enough.
 MODULES = {
     "mamba-ssm": "selective_scan_cuda",
+    "causal-conv1d": "causal_conv1d_cuda",
     "accelerated-scan": "accelerated_scan",
     "mambapy": "mambapy",
     "transformers": "transformers",

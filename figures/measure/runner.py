@@ -30,7 +30,7 @@ from figures.measure.worker import (
 # Each crash costs seconds, for a new process.
 MOST_CRASHES = 2  # In one series.
 MOST_CRASHES_IN_A_SUITE = 10
-GPU_ONLY_PEERS = {"mamba-ssm"}
+GPU_ONLY_PEERS = {"mamba-ssm", "causal-conv1d"}
 
 
 @dataclass

@@ -15,6 +15,7 @@ LONGEST_QUEUED_MS = 3.0
 CYCLES_A_MS = 2e6
 # A shared host runs at half speed for spells of about 100 ms. These rounds outlast most of those.
 HOST_ROUNDS, HOST_ROUND_MS = 16, 12.0
+BURSTS, CALLS_A_BURST = 7, 30
 
 
 @functools.cache
@@ -79,6 +80,27 @@ def measure(
         more = _gpu_times(call, min(max(int(HOST_ROUND_MS / ms), 5), MOST_REPEATS))
         ms, times = min(ms, statistics.median(more)), times + more
     return {"ms": ms, "median_ms": statistics.median(times), "gpu_ms": gpu_ms, **memory}
+
+
+def gpu_and_wall(call: Callable[[], object], device: str | torch.device) -> dict[str, float]:
+    """For calls as short as their Python: the kernels' `gpu_ms`, and `ms` by the wall clock.
+
+    `ms` is that of one call among many in a row, in the quietest of several bursts. Nothing is
+    flushed between those, so the host cannot run ahead unseen, and small inputs stay in the cache.
+    """
+    call()
+    on_gpu, bursts = torch.device(device).type == "cuda", []
+    for _ in range(BURSTS if on_gpu else 1):
+        synchronize(device)
+        start = time.perf_counter()
+        for _ in range(CALLS_A_BURST):
+            call()
+        synchronize(device)
+        bursts.append((time.perf_counter() - start) * 1e3 / CALLS_A_BURST)
+    if not on_gpu:
+        return {"ms": min(bursts)}
+    queued = _gpu_times(call, 15, 2 * max(bursts) + 0.5)
+    return {"ms": min(bursts), "gpu_ms": statistics.median(queued)}
 
 
 def take_turns(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:

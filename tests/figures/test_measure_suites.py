@@ -95,6 +95,7 @@ def test_peak_memory_counts_the_call_and_not_its_inputs():
         "modes",
         "paper",
         "first_order",
+        "layers",
         "cpu",
         *(pytest.param(name, marks=pytest.mark.triton) for name in ("floors", "lengths", "error")),
     ],
