@@ -12,6 +12,7 @@ import contextlib
 import functools
 import gc
 import importlib
+import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -151,6 +152,8 @@ def decode(name: str, size: Size, shape: tuple[int, int], device: str) -> Row:
 
 def _as_transformers(model: MambaLM, device: str) -> nn.Module:
     transformers = importlib.import_module("transformers")
+    with _hidden("mamba_ssm"), _hidden("causal_conv1d"):  # The baseline is transformers' own loop.
+        importlib.import_module("transformers.models.mamba.modeling_mamba")
     weights = model.state_dict()
     settings = configs.from_model(model, weights, tied=True)
     config = transformers.MambaConfig.from_dict({**settings, "use_cache": False})
@@ -158,6 +161,19 @@ def _as_transformers(model: MambaLM, device: str) -> nn.Module:
         theirs = transformers.MambaForCausalLM(config)
     theirs.load_state_dict(weights)
     return theirs.train()
+
+
+@contextlib.contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    """Importing it fails meanwhile."""
+    modules: dict[str, Any] = sys.modules
+    kept, modules[package] = modules.get(package), None
+    try:
+        yield
+    finally:
+        del modules[package]
+        if kept is not None:
+            modules[package] = kept
 
 
 @contextlib.contextmanager

@@ -95,8 +95,16 @@ _GLOBAL_HOOKS = [_find(f"torch.nn.modules.module:_global{x}", True) for x in _HO
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """Its own or every module's, or a `forward` that was put in place of its class's."""
-    own = [getattr(module, x, True) for x in _HOOKS]
-    return "forward" in module.__dict__ or any(own) or any(_GLOBAL_HOOKS)
+    try:  # Spelled out, since a block asks this of each of its layers on every call.
+        own = (
+            module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+        )
+    except AttributeError:
+        return True
+    return bool(own) or "forward" in module.__dict__ or any(_GLOBAL_HOOKS)
 
 
 def is_compiled(module: torch.nn.Module) -> bool:

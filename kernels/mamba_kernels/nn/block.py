@@ -304,9 +304,7 @@ class Mamba(Marked):
         return out
 
     def _check_input(self, hidden_states: Tensor, one_step: bool = False) -> None:
-        # A wrapper may move or cast the layer's weight, or its input, when it is called.
-        weight = self.in_proj.weight if is_bare(self.in_proj) else None
-        check_tensor("hidden_states", hidden_states, None if weight is None else weight.device)
+        check_tensor("hidden_states", hidden_states)
         if hidden_states.ndim != 3 or hidden_states.shape[2] != self.d_model:
             raise ValueError(
                 f"hidden_states must have shape (batch, L, d_model) with d_model = {self.d_model}, "
@@ -315,12 +313,19 @@ class Mamba(Marked):
         if one_step:
             shape = hidden_states.shape[0], 1, self.d_model
             check_shape("hidden_states", hidden_states, shape, "(batch, 1, d_model)")
-        if weight is None or hidden_states.dtype == weight.dtype or is_autocasting(hidden_states):
+        in_proj = self.in_proj
+        if type(in_proj) is not nn.Linear:
             return
-        raise TypeError(
-            f"hidden_states must have the block's dtype {weight.dtype} outside autocast, "
-            f"got {hidden_states.dtype}"
-        )
+        weight = in_proj.weight
+        if hidden_states.dtype == weight.dtype and hidden_states.device == weight.device:
+            return
+        if is_bare(in_proj):  # Otherwise a hook may move or cast the weight, or its input.
+            check_tensor("hidden_states", hidden_states, weight.device)
+            if not is_autocasting(hidden_states):
+                raise TypeError(
+                    f"hidden_states must have the block's dtype {weight.dtype} outside autocast, "
+                    f"got {hidden_states.dtype}"
+                )
 
     def _check_state(
         self, state: object, rows: int, device: torch.device, overwritten: bool = False

@@ -130,7 +130,9 @@ def recent_inputs(width: int, x: Tensor, history: Tensor | None, sequences: Sequ
 def select(x_proj: nn.Linear, dt_proj: nn.Linear, d_state: int, u: Tensor) -> Selection:
     """Selection: the input chooses its own delta, B and C."""
     narrow = apply(x_proj, u)
-    narrow_delta, B, C = narrow.split([narrow.shape[1] - 2 * d_state, d_state, d_state], dim=1)
+    narrow_delta, B, C = narrow.split_with_sizes(
+        [narrow.shape[1] - 2 * d_state, d_state, d_state], 1
+    )
     delta, bias = project_delta(dt_proj, narrow_delta)
     return delta, B, C, bias
 
@@ -162,7 +164,8 @@ def scan_with(
     if sequences.padding is not None:
         stopped = as_matrix(delta).masked_fill(sequences.padding.padded.flatten(), STANDSTILL)
         delta = from_matrix(stopped, delta)
-    u, delta, B, C, z = [x if x.ndim == 2 else sequences.join(x) for x in (u, delta, B, C, z)]
+    if sequences.first is not None:
+        u, delta, B, C, z = [x if x.ndim == 2 else sequences.join(x) for x in (u, delta, B, C, z)]
     y, h = selective_scan(
         *(u, delta, A, B, C, widen(D), z, delta_bias),
         delta_softplus=True,

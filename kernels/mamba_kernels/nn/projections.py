@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mamba_kernels._runtime.private import convolves_as_usual, has_hooks
@@ -34,8 +35,9 @@ def is_bare(layer: nn.Module, forward: Callable[..., Any] = _LINEAR) -> bool:
     """Whether using the weights equals calling the layer, which is linear unless said."""
     kind = type(layer)
     # A parametrisation is a property, and may draw or iterate each time that it is read.
-    computes_weights = hasattr(kind, "weight") or hasattr(kind, "bias")
-    return only_runs(layer, forward) and not computes_weights and is_plain(layer.weight)
+    if kind is not nn.Linear and (hasattr(kind, "weight") or hasattr(kind, "bias")):
+        return False
+    return only_runs(layer, forward) and is_plain(layer.weight)
 
 
 def is_bare_convolution(layer: Any) -> bool:
@@ -51,20 +53,27 @@ def is_bare_convolution(layer: Any) -> bool:
 
 def as_matrix(x: Tensor) -> Tensor:
     """(batch, channels, L) -> (channels, batch x L)."""
-    return x.transpose(0, 1).reshape(x.shape[1], x.shape[0] * x.shape[2])
+    batch, channels, L = x.shape
+    return x.transpose(0, 1).reshape(channels, batch * L)
 
 
 def from_matrix(matrix: Tensor, like: Tensor) -> Tensor:
     """(channels, batch x L) -> (batch, channels, L), with the batch and L of `like`."""
-    return matrix.view(matrix.shape[0], like.shape[0], like.shape[2]).transpose(0, 1)
+    batch, _, L = like.shape
+    return matrix.view(matrix.shape[0], batch, L).transpose(0, 1)
 
 
 def project(weight: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
     """A linear layer over the channels of x: (batch, inputs, L) -> (batch, outputs, L)."""
-    result = weight @ as_matrix(x)
+    batch, _, L = x.shape
+    return _multiply(weight, as_matrix(x), bias, batch, L)
+
+
+def _multiply(weight: Tensor, matrix: Tensor, bias: Tensor | None, batch: int, L: int) -> Tensor:
+    result = torch.mm(weight, matrix)
     if bias is not None:
         result = result + bias.to(result.dtype)[:, None]
-    return from_matrix(result, x)
+    return result.view(weight.shape[0], batch, L).transpose(0, 1)
 
 
 def apply(layer: nn.Linear, x: Tensor) -> Tensor:
@@ -80,20 +89,25 @@ def project_up(in_proj: nn.Linear, hidden_states: Tensor) -> tuple[Tensor, ...]:
     """(batch, L, d_model) -> x and z, each (batch, dim, L)."""
     if not is_bare(in_proj):
         return _as_autocast(in_proj(hidden_states)).transpose(1, 2).chunk(2, dim=1)
+    (batch, L, width), weight, bias = hidden_states.shape, in_proj.weight, in_proj.bias
     # Cast once, so that both matmuls keep the same copy.
-    inputs, bias = _as_autocast(hidden_states).contiguous().transpose(1, 2), in_proj.bias
+    matrix = _as_autocast(hidden_states).reshape(batch * L, width).t()
+    if not torch.is_grad_enabled() and not torch.jit.is_tracing():  # A trace is checked both ways.
+        return _multiply(weight, matrix, bias, batch, L).chunk(2, dim=1)
     # Two matmuls, so that backward need not concatenate the gradients of x and z.
-    x_weight, z_weight = in_proj.weight.chunk(2)
+    x_weight, z_weight = weight.chunk(2)
     x_bias, z_bias = (None, None) if bias is None else bias.chunk(2)
-    return project(x_weight, inputs, x_bias), project(z_weight, inputs, z_bias)
+    x = _multiply(x_weight, matrix, x_bias, batch, L)
+    return x, _multiply(z_weight, matrix, z_bias, batch, L)
 
 
 def project_down(out_proj: nn.Linear, y: Tensor) -> Tensor:
     """(batch, dim, L) -> (batch, L, d_model)."""
     if not is_bare(out_proj):
         return out_proj(y.transpose(1, 2))
-    tokens = as_matrix(y).t()  # (batch x L, dim), without a copy
-    return out_proj(tokens).reshape(y.shape[0], y.shape[2], out_proj.weight.shape[0])
+    (batch, dim, L), weight = y.shape, out_proj.weight
+    tokens = y.transpose(1, 2).reshape(batch * L, dim)  # without a copy
+    return F.linear(tokens, weight, out_proj.bias).view(batch, L, weight.shape[0])
 
 
 def is_autocasting(tensor: Tensor) -> bool:
@@ -108,4 +122,4 @@ def _as_autocast(x: Tensor) -> Tensor:
 
 def widen(tensor: Tensor) -> Tensor:
     """At least single precision."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.dtype.itemsize >= 4 else tensor.float()

@@ -50,8 +50,9 @@ class Branch(NamedTuple):
 
 def is_possible() -> bool:
     """Whether `Recomputed` may run now: transforms, forward mode and tracers need operators."""
-    traced = torch.compiler.is_exporting() or torch.jit.is_tracing()
-    return torch.is_grad_enabled() and not (traced or in_transform() or in_forward_mode())
+    if not torch.is_grad_enabled() or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return False
+    return not in_transform() and not in_forward_mode()
 
 
 def run(

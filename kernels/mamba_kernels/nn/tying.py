@@ -24,13 +24,16 @@ class Tying(private.Module):
     backbone: Any
     lm_head: Any
 
+    def _embeddings(self) -> Any:
+        return self.backbone.embeddings
+
     def _is_tied(self) -> bool:
         weight = getattr(self.lm_head, "weight", None)
-        return weight is not None and weight is getattr(self.backbone.embeddings, "weight", None)
+        return weight is not None and weight is getattr(self._embeddings(), "weight", None)
 
     def _tie(self) -> None:
         if not self._is_tied():
-            self.lm_head.weight = self.backbone.embeddings.weight
+            self.lm_head.weight = self._embeddings().weight
 
     def _keep_tie(self) -> None:
         self._tie_after_load = False
@@ -66,7 +69,7 @@ class Tying(private.Module):
                     f"init_lora_weights={scheme!r} may have rewritten the embeddings with the tied "
                     "head: load the model again, and pass exclude_modules=['lm_head']"
                 )
-            weight = self.backbone.embeddings.weight
+            weight = self._embeddings().weight
             weight += self.lm_head.get_delta_weight(adapter).to(weight.dtype)
 
 
