@@ -34,6 +34,7 @@ def test_results_stay_right_without_each(shard):
     ]
     script = Path(__file__).parents[1] / "support/without_a_name.py"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or a fork could not use the GPU.
     command = [sys.executable, script, *names[shard::2]]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.stdout.split() == names[shard::2], done.stderr

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -202,6 +203,12 @@ def test_a_method_runs_only_its_own_algorithm(method, monkeypatch):
     monkeypatch.setattr(definition, "ALGORITHMS", {method: definition.ALGORITHMS[method]})
     assert definition.ALGORITHMS[method].__name__ == f"{method}_scan"
     assert_matches_loop(draw((2, 9), torch.float32, "cpu"), method)
+
+
+def test_options_may_come_from_numpy():
+    a, b, _ = draw((3, 2), torch.float32, "cpu")
+    actual = scan(a, b, dim=np.int64(0), reverse=np.True_)
+    torch.testing.assert_close(actual, loop(a, b, dim=0, reverse=True))
 
 
 def test_blelloch_sweeps_a_running_sum():

@@ -3,6 +3,7 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -53,7 +54,7 @@ def test_upstream_name_and_positional_order(device):
     arguments = draw(2, 4, 3, 5, options=OPTIONS[:4], device=device)
     names = ["u", "delta", "A", "B", "C", "D", "z", "delta_bias", "delta_softplus"]
     positional = [arguments[name] for name in names]
-    out, last_state = selective_scan_fn(*positional, True)
+    out, last_state = selective_scan_fn(*positional, np.True_)
     expected = reference_scan(**arguments)
     assert_all_close({"out": out, "h": last_state}, {"out": expected[0], "h": expected[1]})
     assert torch.equal(selective_scan_fn(*positional), out)

@@ -56,9 +56,13 @@ def check_real(
 
 def check_flag(name: str, value: object) -> bool:
     """Catches a tensor or a string that slipped into a flag's position."""
-    if value is not None and not isinstance(value, int):
+    if not (value is None or isinstance(value, int) or is_numpy_bool(value)):
         raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
     return bool(value)
+
+
+def is_numpy_bool(value: object) -> bool:
+    return type(value).__module__ == "numpy" and type(value).__name__.startswith("bool")
 
 
 def check_indices(name: str, value: object, device: torch.device) -> None:

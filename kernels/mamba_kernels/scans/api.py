@@ -1,9 +1,17 @@
 """The public `scan`."""
 
+from numbers import Integral
+
 import torch
 from torch import Tensor
 
-from mamba_kernels._runtime.checks import check_broadcast, check_choice, check_shape, check_tensor
+from mamba_kernels._runtime.checks import (
+    check_broadcast,
+    check_choice,
+    check_shape,
+    check_tensor,
+    is_numpy_bool,
+)
 from mamba_kernels.scans.definition import Scan
 from mamba_kernels.scans.ops import SCAN
 
@@ -50,19 +58,19 @@ def scan(
         check_broadcast("gates", gates, "tokens", tokens)
         gates, tokens = torch.broadcast_tensors(gates, tokens)
     dim = _time_axis(dim, tokens)
-    if not isinstance(reverse, bool):
+    if not (isinstance(reverse, bool) or is_numpy_bool(reverse)):
         raise TypeError(f"reverse must be True or False, got {reverse!r}")
     if initial_state is not None:
         check_tensor("initial_state", initial_state, device, allow_complex=True)
         state_shape = tokens.shape[:dim] + tokens.shape[dim + 1 :]
         check_shape("initial_state", initial_state, state_shape, f"(tokens without axis {dim})")
         initial_state = initial_state.unsqueeze(dim)
-    return SCAN(Scan(gates, tokens, initial_state, dim, reverse, method))[0]
+    return SCAN(Scan(gates, tokens, initial_state, dim, bool(reverse), method))[0]
 
 
 def _time_axis(dim: int, tokens: Tensor) -> int:
     rank = tokens.ndim
-    if not isinstance(dim, int) or isinstance(dim, bool):
+    if not isinstance(dim, (int, Integral)) or isinstance(dim, bool):
         raise TypeError(f"dim must be an integer, got {dim!r}")
     if rank == 0:
         raise ValueError("tokens must have an axis of time, got a tensor of shape ()")
@@ -71,4 +79,4 @@ def _time_axis(dim: int, tokens: Tensor) -> int:
             f"dim must be from {-rank} to {rank - 1} for tokens of shape {tuple(tokens.shape)}, "
             f"got {dim}"
         )
-    return dim % rank
+    return int(dim) % rank
