@@ -86,7 +86,7 @@ def loop(a: Tensor, b: Tensor, h: Tensor) -> Tensor:
 
 
 def selective_loop(layer: dict[str, Tensor], h0: Tensor, steps: int) -> tuple[Tensor, Tensor]:
-    """y, as (batch, dim, L), and the state that enters each chunk, as (batch, dim, chunks, N)."""
+    """y, as (batch, dim, L), and the state that enters each tile, as (batch, dim, tiles, N)."""
     u, delta, A, B, C = (layer[name].double() for name in ("u", "delta", "A", "B", "C"))
     a, b = torch.exp(delta[:, :, None] * A[..., None]), (delta * u)[:, :, None] * B[:, None]
     h = loop(a, b, h0)

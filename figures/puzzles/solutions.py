@@ -96,13 +96,13 @@ def forward(
     L, N: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     channel, sequence = tl.program_id(0), tl.program_id(1)
-    row, chunks = sequence * tl.num_programs(0) + channel, tl.cdiv(L, STEPS)
+    row, tiles = sequence * tl.num_programs(0) + channel, tl.cdiv(L, STEPS)
     n = tl.arange(0, N)[:, None]
     A = tl.load(A_ptr + channel * N + n)
     carry = tl.load(h0_ptr + row * N + n)  # (N, 1)
-    for chunk in range(chunks):
-        tl.store(saved_ptr + (row * chunks + chunk) * N + n, carry)
-        t = chunk * STEPS + tl.arange(0, STEPS)[None, :]
+    for tile in range(tiles):
+        tl.store(saved_ptr + (row * tiles + tile) * N + n, carry)
+        t = tile * STEPS + tl.arange(0, STEPS)[None, :]
         own, shared = row * L + t, (sequence * N + n) * L + t
         u = tl.load(u_ptr + own, mask=t < L, other=0.0)
         delta = tl.load(delta_ptr + own, mask=t < L, other=0.0)
@@ -113,21 +113,21 @@ def forward(
         kept, from_zero = tl.associative_scan((a, b), axis=1, combine_fn=then)
         h = kept * carry + from_zero
         tl.store(y_ptr + own, tl.sum(C * h, axis=0, keep_dims=True), mask=t < L)
-        carry = tl.sum(tl.where(t == (chunk + 1) * STEPS - 1, h, 0.0), axis=1, keep_dims=True)
+        carry = tl.sum(tl.where(t == (tile + 1) * STEPS - 1, h, 0.0), axis=1, keep_dims=True)
 
 
 @triton.jit
 def reversed_scan(a_ptr, dh_ptr, g_ptr, dh0_ptr, L, STEPS: tl.constexpr):
-    row, chunks = tl.program_id(0), tl.cdiv(L, STEPS)
-    carry = 0.0  # g at the first step of the chunk to the right
-    for chunk in range(chunks - 1, -1, -1):
-        t = chunk * STEPS + tl.arange(0, STEPS)
+    row, tiles = tl.program_id(0), tl.cdiv(L, STEPS)
+    carry = 0.0  # g at the first step of the tile to the right
+    for tile in range(tiles - 1, -1, -1):
+        t = tile * STEPS + tl.arange(0, STEPS)
         next_a = tl.load(a_ptr + row * L + t + 1, mask=t + 1 < L, other=1.0)
         dh = tl.load(dh_ptr + row * L + t, mask=t < L, other=0.0)
         kept, from_zero = tl.associative_scan((next_a, dh), axis=0, combine_fn=then, reverse=True)
         g = kept * carry + from_zero
         tl.store(g_ptr + row * L + t, g, mask=t < L)
-        carry = tl.sum(tl.where(t == chunk * STEPS, g, 0.0), axis=0)
+        carry = tl.sum(tl.where(t == tile * STEPS, g, 0.0), axis=0)
     tl.store(dh0_ptr + row, tl.load(a_ptr + row * L) * carry)
 
 
@@ -150,12 +150,12 @@ def backward(
     du_ptr, ddelta_ptr, dA_ptr, dB_ptr, dC_ptr, L, N: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     channel, sequence = tl.program_id(0), tl.program_id(1)
-    row, chunks = sequence * tl.num_programs(0) + channel, tl.cdiv(L, STEPS)
+    row, tiles = sequence * tl.num_programs(0) + channel, tl.cdiv(L, STEPS)
     n = tl.arange(0, N)[:, None]
     A = tl.load(A_ptr + channel * N + n)
     carry, dA = tl.zeros((N, 1), tl.float32), tl.zeros((N, 1), tl.float32)
-    for chunk in range(chunks - 1, -1, -1):
-        t = chunk * STEPS + tl.arange(0, STEPS)[None, :]
+    for tile in range(tiles - 1, -1, -1):
+        t = tile * STEPS + tl.arange(0, STEPS)[None, :]
         own, shared = row * L + t, (sequence * N + n) * L + t
         u = tl.load(u_ptr + own, mask=t < L, other=0.0)
         delta = tl.load(delta_ptr + own, mask=t < L, other=0.0)
@@ -163,16 +163,16 @@ def backward(
         B = tl.load(B_ptr + shared, mask=t < L, other=0.0)
         C = tl.load(C_ptr + shared, mask=t < L, other=0.0)
 
-        # Rebuild the chunk's states.
+        # Rebuild the tile's states.
         a, b = tl.exp(delta * A), delta * u * B
         kept, from_zero = tl.associative_scan((a, b), axis=1, combine_fn=then)
-        h = kept * tl.load(saved_ptr + (row * chunks + chunk) * N + n) + from_zero
+        h = kept * tl.load(saved_ptr + (row * tiles + tile) * N + n) + from_zero
 
         # Scan back through them.
         next_a = tl.exp(tl.load(delta_ptr + own + 1, mask=t + 1 < L, other=0.0) * A)
         kept, from_zero = tl.associative_scan((next_a, C * dy), 1, combine_fn=then, reverse=True)
         g = kept * carry + from_zero
-        carry = tl.sum(tl.where(t == chunk * STEPS, g, 0.0), axis=1, keep_dims=True)
+        carry = tl.sum(tl.where(t == tile * STEPS, g, 0.0), axis=1, keep_dims=True)
 
         r = g * (h - b)  # h - b is a times the state before
         gB = tl.sum(g * B, axis=0, keep_dims=True)

@@ -56,13 +56,13 @@ MISTAKES = [
     ("read_out", "y * z * tl.sigmoid(z)", "y * tl.sigmoid(z)", "out is wrong"),
     ("read_out", "tl.sum(C * h, axis=0, keep_dims=True)", "C * h", "cannot compile|several values at once"),
     ("forward", "(sequence * N + n) * L + t", "n * L + t", r"batch = 2[\s\S]*y\[1, "),
-    ("forward", "(row * chunks + chunk) * N + n", "(row * N + n) * chunks + chunk", "saved is wrong"),
+    ("forward", "(row * tiles + tile) * N + n", "(row * N + n) * tiles + tile", "saved is wrong"),
     ("forward", "tl.cdiv(L, STEPS)", "L // STEPS", "never written"),
     ("forward", "kept * carry + from_zero", "carry + from_zero", "y is wrong"),
     ("reversed_scan", "t + 1, mask=t + 1 < L", "t, mask=t < L", "g is wrong"),
     ("reversed_scan", "mask=t + 1 < L", "mask=t < L", "reads a_ptr out of bounds, at offset 20"),
-    ("reversed_scan", "range(chunks - 1, -1, -1)", "range(chunks)", "g is wrong"),
-    ("reversed_scan", "for chunk in range(chunks - 1, -1, -1)", "down = -1\n    for chunk in range(chunks - 1, -1, down)", "its step is a constant"),
+    ("reversed_scan", "range(tiles - 1, -1, -1)", "range(tiles)", "g is wrong"),
+    ("reversed_scan", "for tile in range(tiles - 1, -1, -1)", "down = -1\n    for tile in range(tiles - 1, -1, down)", "its step is a constant"),
     ("reversed_scan", ", reverse=True", "", "g is wrong"),
     ("reversed_scan", "tl.load(a_ptr + row * L) * carry", "carry", "dh0 is wrong"),
     ("token_gradient", "tl.atomic_add", "tl.store", r"Program \(1, 0\) writes dB_ptr.*program \(0, 0\) writes"),
@@ -73,7 +73,7 @@ MISTAKES = [
     ("backward", "g * (h - b)", "g * h", r"ddelta is wrong[\s\S]*dA is wrong"),
     ("backward", "(next_a, C * dy)", "(a, C * dy)", "du is wrong"),
     ("backward", " + u * gB", "", "ddelta is wrong"),
-    ("backward", "row * chunks + chunk", "row * chunks + chunk - 1", "saved_ptr out of bounds, at offsets -2 to -1"),
+    ("backward", "row * tiles + tile", "row * tiles + tile - 1", "saved_ptr out of bounds, at offsets -2 to -1"),
 ]  # fmt: skip
 
 # Other right answers, which a checker that was too strict would refuse.
@@ -114,8 +114,6 @@ def test_each_skeleton_in_the_tutorial_fits_its_puzzle_and_has_its_answer(tmp_pa
     tutorial = Path(__file__).parents[2] / "annotated_mamba.py"
     text = tutorial.read_text(encoding="utf-8")
     posed = dict(re.findall(r'^attempt\("(\w+)", (\w+)\)', text, re.MULTILINE))
-    if not posed:
-        pytest.skip("the tutorial poses no puzzle")
     assert list(posed) == re.findall(r'^solution\("(\w+)"\)', text, re.MULTILINE)
     assert set(posed) == set(PUZZLES)
     for name, skeleton in posed.items():

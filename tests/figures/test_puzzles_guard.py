@@ -64,6 +64,7 @@ def running_sum(tmp_path, device):
         (", other=0.0)", ")\n    b += tl.sum(b) * 0", r"no `other`.*\n  line 9, in running_sum"),
         (SCAN, "h = b[0]", r"cannot compile.*\n  line 10, in running_sum:  h = b\[0\]"),
         (SCAN, "h = b\n    if t < L:\n        h = -b", "cannot compile"),
+        (SCAN, "h = b + b[-1]", "neither a pointer nor a tile can be indexed"),
         (SCAN, "h = b_ptr[at]", "neither a pointer nor a tile can be indexed"),
         (SCAN, "h = b\n    h[0] = 1.0", "neither a pointer nor a tile can be indexed"),
         (SCAN, "h = tl.cumsum(c, axis=0)", "c is not defined"),
@@ -202,3 +203,8 @@ def test_a_fault_that_only_a_gpu_sees_leaves_it_usable(running_sum, tmp_path):
     with pytest.raises(KernelError, match="misaligned"):
         guarded(define(text, tmp_path).copy)[(1,)](x, y, 3, 1024)
     running_sum()
+
+
+def test_pytorch_inside_a_kernel_gets_advice(running_sum):
+    with pytest.raises(KernelError, match="call only tl functions"):
+        running_sum(SCAN, "h = torch.exp(b)", torch=torch)

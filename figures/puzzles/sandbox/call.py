@@ -72,7 +72,8 @@ class Call:
 def signature_of(kernel: Any) -> inspect.Signature:
     if not is_kernel(kernel):
         raise TypeError(
-            f"kernel: expected a function with @triton.jit above it, got a {type(kernel).__name__}"
+            f"kernel: expected a function with @triton.jit above it, got a plain "
+            f"{type(kernel).__name__}"
         )
     return inspect.signature(kernel.fn)
 

@@ -22,8 +22,13 @@ NO_CARD = SimpleNamespace(
 )
 NO_INDEXING = (
     "neither a pointer nor a tile can be indexed. Write tl.load(pointer + offsets) or "
-    "tl.store(pointer + offsets, values), and change part of a tile with tl.where."
+    "tl.store(pointer + offsets, values), and pick or change part of a tile with tl.where."
 )
+# Triton's words for two slips that are natural after PyTorch, and what to do about them.
+ADVICE = {
+    "unsupported tensor index": NO_INDEXING,
+    "simultaneous multiple comparison": "put each comparison in brackets: (n < N) & (t < L).",
+}
 
 
 class Accepted(Exception):
@@ -37,6 +42,11 @@ def run(launch: Launch) -> Outcome:
         pass
     except CompilationError as error:
         return Outcome(faults=[explain(error)])
+    except RuntimeError as error:  # Raised before compiling starts, and so with no line.
+        if "Unsupported function referenced" not in str(error):
+            raise
+        advice = "Inside a kernel, call only tl functions and other @triton.jit functions"
+        return Outcome(faults=[f"{advice}: tl.exp, say, and not torch.exp.\n  {error}"])
     return Outcome()
 
 
@@ -53,6 +63,7 @@ def explain(error: CompilationError) -> str:
             break
         cause = cause.__cause__
     reason = NO_INDEXING if indexed else getattr(cause, "error_message", None) or cause
+    reason = next((advice for words, advice in ADVICE.items() if words in str(reason)), reason)
     return f"Triton cannot compile this: {reason}{place}"
 
 
