@@ -38,6 +38,7 @@ from figures.diagrams import (
     hardware,
     influence,
     memory,
+    pointers,
     rounding,
     scans,
     thermometer,
@@ -57,10 +58,10 @@ chart = charts.headline()
 shows(chart, "we lead at every length", lambda y: y.idxmax(axis=1) == "our kernel", "speed")
 figure(
     chart,
-    caption=f"Where we end up, on one {results.hardware()}: ahead of the official kernel, "
-    "mamba-ssm's, at every length here. Over six model-sized shapes ours is "
+    caption=f"Where we end up, on one {results.hardware()}: in the GPU's time, ahead of the "
+    "official kernel, mamba-ssm's, at every length here. Over six model-sized shapes ours is "
     f"{results.speedup(FORWARD):.1f} times as fast, and {results.speedup(BOTH):.1f} times with "
-    "the backward pass.",
+    "the backward pass. mambapy is a library that does it in plain PyTorch.",
     alt="The measured speed of this tutorial's Triton kernel beside mamba-ssm's CUDA kernel.",
 )
 
@@ -79,13 +80,14 @@ figure(
 # costs](#where-the-time-goes), [learn Triton](#triton-from-nothing), and climb a ladder of eight
 # small kernels to a [forward](#the-fused-forward) and a [backward
 # pass](#recomputation-and-the-fused-backward) of your own, with ten puzzles on the way. Six [short
-# diffs](#closing-the-gap) lead from there to the kernel that you would
+# diffs](#closing-the-gap) then make them fast, and ready you to read the kernel that you would
 # [import](site/pages/migrating.md). Last we [train a model](#the-mamba-block-trained) on it, and
 # watch it learn what to ignore. By the end you should be able to write the kernel yourself, and to
 # predict its speed on the back of an envelope.
 #
-# Every cell builds on the cells above it, and on this one. To paste them into a Python of your own,
-# start it in [a clone, with the package installed](site/pages/building.md#install).
+# Every cell builds on the cells above it, and on this one. To paste them into a script or notebook
+# of your own, put it in [a clone](site/pages/building.md#install), and run
+# `pip install -e ".[figures]"` there. (Triton does not work at the `>>>` prompt.)
 
 # %%
 import math
@@ -97,6 +99,7 @@ import torch.nn.functional as F
 
 from figures.claims import holds
 from figures.notebook import check, relative_error
+from mamba_kernels import discretize, scan, selective_scan
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 if DEVICE == "cpu":
@@ -105,7 +108,8 @@ if DEVICE == "cpu":
 # %% [markdown]
 # Each line that starts with ✓ was printed by `check(claim, got, want)`, which stops the build if
 # the two differ by more than one part in 100,000. `holds` does the same, silently, for a claim that
-# is true or false. Listings that name a file are read from the package, `mamba_kernels`.
+# is true or false. Listings that name a file come from the package, `mamba_kernels`, and are for
+# reading, not pasting.
 #
 # ## Four symbols, four colours
 #
@@ -132,7 +136,7 @@ if DEVICE == "cpu":
 # %%
 import torch
 
-from mamba_kernels import discretize, scan, selective_scan
+from mamba_kernels import selective_scan
 
 torch.manual_seed(0)
 batch, dim, L, N = 2, 4, 50, 16
@@ -656,7 +660,7 @@ check("three rounds of doubling give the eight readings", hillis_steele(gates, t
 # We judge a parallel algorithm by two counts. Its **depth** is the number of rounds, which is the
 # time that it would take with unlimited processors. Its **work** is the number of combines, which
 # is the time with one. The loop has depth $L$ and work $L$. Doubling has depth $\log_2 L$, but work
-# near $L \log_2 L$. Step through both. The menu's third choice gets most of the good of each, and
+# near $L \log_2 L$. Step through both. The figure's third choice gets most of the good of each, and
 # we come to it next.
 
 # %% tags=["hide-input"]
@@ -725,12 +729,13 @@ table.add("tree")
 # %% [markdown] tags=["aside"]
 # **Why is a tree scan in plain PyTorch or JAX often slower than a loop?**
 #
-# Depth matters only if processors are idle. Our layer has $8 \times 1536 \times 16$, nearly
-# 200,000, independent recurrences, so each turn of the loop already gives the whole GPU something
-# to do. The tree then brings up to three times the work. Worse, every level is a new tensor,
-# written out to memory and read back at every other element. So the tree loses wherever a turn of
-# the loop is cheap to start, as it is on a CPU or in compiled code. A Python loop that drives a GPU
-# has a cost of its own, and we will [weigh the two](#testing-the-model) soon.
+# It was not in our table, but it often is. Depth matters only if processors are idle. Our layer has
+# $8 \times 1536 \times 16$, nearly 200,000, independent recurrences, so each turn of the loop
+# already gives the whole GPU something to do. The tree then brings up to three times the work.
+# Worse, every level is a new tensor, written out to memory and read back at every other element. So
+# the tree loses wherever a turn of the loop is cheap to start, as it is on a CPU or in compiled
+# code. A Python loop that drives a GPU has a cost of its own, and we will [weigh the
+# two](#testing-the-model) soon.
 
 # %% [markdown] tags=["exercise"]
 # One of these is not associative, and would give wrong answers in a tree. Which?
@@ -929,9 +934,10 @@ for quantity, (least, most) in {"out": (1, 1.1), "dA": (100, math.inf)}.items():
     )
 figure(
     chart,
-    caption="Error against a float64 scan. In fp32, log space climbs far above the rest, in "
-    "everything but dD, which needs no states. In bf16, rounding the output to eight bits hides "
-    "that. But choose dA, which stays in fp32, and there it is again.",
+    caption="Error against a float64 scan, with some methods that are still to come. dA is the "
+    "gradient of A, and so on. In fp32, log space climbs far above the rest, in everything but "
+    "dD, which needs no states. In bf16, rounding the output to eight bits hides that. But "
+    "choose dA, which stays in fp32, and there it is again.",
     alt="Relative error against sequence length for each scan method, with a control for "
     "the data type.",
 )
@@ -1287,13 +1293,17 @@ table.add("floor")
 # - A tile's sizes are powers of two, fixed when the kernel is compiled. A **mask** switches off the
 #   positions that hang over the end of the data.
 #
+# Inside a kernel you may call only `tl`, never `torch`. Most names are the same: `tl.exp`,
+# `tl.log`, `tl.sigmoid`, `tl.where`, `tl.zeros`. But `dim` is spelled `axis`, `keepdim` is
+# `keep_dims`, and `tl.arange` takes two constant ends. And a tile cannot be indexed, as in `x[-1]`,
+# because its elements are scattered over threads.
+#
 # We will climb to Mamba by a ladder of eight small kernels. They run on your GPU if you have one,
 # and if not, on the CPU in Triton's interpreter. Edit them and break them. A kernel that strays
 # outside its tensors can crash Python, so we launch ours through `guarded`, which watches every
 # load and store, and says what went wrong. Under it, even `print` works as usual.
 
 # %%
-from figures.ladder.checks import check_each, guarded_launcher
 from figures.notebook import NO_TRITON, have_triton
 from figures.puzzles.checker import attempt, solution
 from figures.puzzles.guard import guarded
@@ -1327,6 +1337,15 @@ if have_triton():
     guarded(running_sum)[(3,)](b, h, L=20, STEPS=32)  # unguarded, it is running_sum[(3,)](...)
     check("rung 1 is cumsum", h, b.cumsum(-1))
 
+# %% tags=["hide-input"]
+figure(
+    pointers.masked_load(),
+    caption="Program 1 of three, with L = 5 and a tile of 8 steps. Memory is one long strip. "
+    "The tile's last three addresses belong to the next row, so the mask switches them off.",
+    alt="A strip of fifteen numbered places in three rows of five. Eight arrows lead from places "
+    "5 to 12 into a tile, and the last three are masked and load zero.",
+)
+
 # %% [markdown]
 # Adding a tile to a pointer gives a tile of addresses, which one `tl.load` fetches. Masked
 # positions get the value `other`. Take the masks away, and see: the last twelve positions of
@@ -1341,6 +1360,7 @@ if have_triton():
 # This time the programs share one row: program 0 takes the first `STEPS` positions, program 1 the
 # next, and the last one hangs over the end. Replace each `...` and run the cell. `attempt` tries
 # several sizes, and shows what you read or wrote wrongly. A mistake cannot crash anything.
+# `solution("drive")` shows our answer.
 
 
 # %% tags=["needs-triton"]
@@ -1359,8 +1379,9 @@ solution("drive")
 # %% [markdown] tags=["exercise"]
 # **Puzzle 2: strides.** A tensor's rows need not lie end to end. `B[n, t]` is
 # `n * stride_n + t * stride_t` elements from the start, where the two **strides** are `B.stride()`.
-# Copy any such `B` into a contiguous `B.T`. A column of indices and a row of indices broadcast into
-# a 2-D tile, as in PyTorch. Yours overhangs on both axes: join two masks with `&`.
+# Copy any such `B` into a contiguous `B.T`: store the tile as it is, and let the addresses do the
+# transposing. A column of indices and a row of indices broadcast into a 2-D tile, as in PyTorch.
+# Yours overhangs on both axes: join two masks, as in `(n < N) & (t < L)`.
 
 
 # %% tags=["needs-triton"]
@@ -1448,8 +1469,8 @@ solution("elapsed")
 # time, and keep the carry in a variable. The scan returns both halves of each combined step, which
 # are just the "kept" and "from zero" that we need.
 #
-# A tile cannot be indexed, because its elements are scattered over threads. To get the last one, we
-# zero the others and sum.
+# To get a tile's last element without indexing, we zero the others and sum. And the rungs that loop
+# make `L` a constant, which tells the compiler more, at the price of compiling for each length.
 
 
 # %% tags=["needs-triton"]
@@ -1476,8 +1497,8 @@ if have_triton():
 # %% [markdown] tags=["exercise"]
 # **Puzzle 4: the last state.** To go on generating after a prompt, a model needs only the state in
 # which the prompt left it. Scan each row with `then`, starting from $h_{-1}$ = `h0`, and store
-# $h_{L-1}$ alone. The last tile overhangs, and this time its extra steps lie between your answer
-# and the tile's end. What must they hold?
+# $h_{L-1}$ alone. A single address loads a scalar, as in `tl.load(h0_ptr + row)`. Mind the last
+# tile: its overhang now lies between your answer and the tile's end.
 
 
 # %% tags=["needs-triton"]
@@ -1515,17 +1536,18 @@ shows(
 )
 figure(
     chart,
-    caption="The package's plain scan beside the accelerated-scan library's. Higher is faster. "
+    caption="Here our kernel is the package's plain, or first-order, scan, beside the "
+    "accelerated-scan library's. Speed is the bytes that any scan must move, over the time. "
     "Going forward, ours follows a bare multiplication up to the ceiling, the speed of memory.",
     alt="Bandwidth against sequence length for our Triton scan, three other scans and an "
     "elementwise product.",
 )
 
 # %% [markdown]
-# Rungs 2 and 3 fit the socket in the selective scan, so they can join the table: rung 2 with a
-# whole row in its tile, and rung 3 with 512 steps. Wherever a rung does only part of our layer,
-# [PyTorch does the rest](figures/ladder/rows.py#_unfused). Here that still makes the six big trips,
-# so neither can beat {{ unfused_ms:.1f }} ms.
+# Rungs 2 and 3 fit the socket in the selective scan, so they can join the table (rung 1 has no
+# gates): rung 2 with a whole row in its tile, and rung 3 with 512 steps. Wherever a rung does only
+# part of our layer, [PyTorch does the rest](figures/ladder/rows.py#_unfused). Here that still makes
+# the six big trips, so neither can beat {{ unfused_ms:.1f }} ms.
 
 # %% tags=["hide-input"]
 holds("neither beats the six trips", min(timings.ms("rung 2"), timings.ms("rung 3")) > unfused_ms)
@@ -1559,8 +1581,9 @@ if have_triton():
 # *Rung 3 runs at the speed of memory. Why is our layer still so slow?*
 #
 # Because a kernel that is *given* $a$ and $b$ has to read those enormous tensors, and somebody has
-# to write them first. The next three rungs make them on the chip. The two ends of that job you
-# can write already.
+# to write them first. The next three rungs make them on the chip. The two ends of that job you can
+# write already. You need only know that `x[i, j, k]` of a contiguous tensor of shape `(I, J, K)`
+# lies at `(i * J + j) * K + k`.
 
 # %% [markdown] tags=["exercise"]
 # **Puzzle 5: discretize.** Make one channel's gates and tokens: $a = e^{\Delta A}$ and
@@ -1668,7 +1691,7 @@ if have_triton():
 # **Puzzle 7: the fused forward.** Put the pieces together, without looking back if you can. From
 # the state `h0`, scan $a = e^{\Delta A}$ and $b = \Delta u B$, and store $y = \sum_n C_n h_n$. Here
 # `delta` is already $\Delta$. Leave a trail for the backward pass too: in `saved`, the state that
-# *enters* each chunk of `STEPS` steps. The first is `h0` itself.
+# *enters* each tile of `STEPS` steps. The first is `h0` itself.
 
 
 # %% tags=["needs-triton"]
@@ -1678,9 +1701,9 @@ def my_forward(
     L, N: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     # u, delta, y: (batch, dim, L). A: (dim, N). B, C: (batch, N, L).
-    # h0: (batch, dim, N). saved: (batch, dim, chunks, N).
+    # h0: (batch, dim, N). saved: (batch, dim, tiles, N).
     channel, sequence = tl.program_id(0), tl.program_id(1)
-    dim, chunks = tl.num_programs(0), tl.cdiv(L, STEPS)  # cdiv divides, and rounds up
+    dim, tiles = tl.num_programs(0), tl.cdiv(L, STEPS)  # cdiv divides, and rounds up
     ...
 
 
@@ -1749,15 +1772,18 @@ if have_triton():
 # - Every load widens to fp32, and `tl.store` narrows again by itself. Half precision is for storage
 #   only: a bf16 state of 256 could not even count up to 257.
 # - $\Delta$ is zeroed after the softplus where the tile overhangs, as in puzzle 5.
-# - The carry that enters each tile is written to `saved`. The backward pass will follow that
-#   **trail**.
+# - The carry that enters each tile is written to `saved`, here of shape (batch, tiles, dim, N), so
+#   that a band's states lie together. The backward pass will follow that **trail**.
 #
 # A kernel may call other `@triton.jit` functions, which are inlined and cost nothing. A plain
-# Python function, the **launcher**, allocates the results and starts the programs, each with
-# `num_warps` warps.
+# Python function, the **launcher**, allocates the results and starts the programs. Each has
+# `num_warps` warps, four by default. `guarded_launcher` puts `guarded` round its kernels.
 
 
 # %% tags=["needs-triton"]
+from figures.ladder.checks import guarded_launcher
+
+
 @triton.jit
 def load(pointers, mask):
     return tl.load(pointers, mask=mask, other=0.0).to(tl.float32)
@@ -1825,13 +1851,13 @@ if have_triton():  # neither the 3 channels nor the 37 steps fill a tile
 gains = [timings.gain(f"rung {i}", f"rung {i - 1}") for i in (4, 5, 6)]
 holds("rung 4 gains the most, by far", gains[0] > 2 * max(gains[1:]))
 holds("rung 5 is no faster", gains[1] <= 1)
-table.add("rung 6")
+table.add("rung 6", since="rung 3")
 
 # %% [markdown]
-# These few lines have brought us from {{ timings.ms("tree") / floor_ms:.0f }} times the floor to
-# {{ timings.ms("rung 6") / floor_ms:.0f }}. But rung 5, which should have helped, has not. It loads
-# less, and wastes the saving on talk between threads. We will [cash it in](#closing-the-gap) once
-# the kernel can learn.
+# These few lines have brought us from the tree's {{ timings.ms("tree") / floor_ms:.0f }} times the
+# floor to {{ timings.ms("rung 6") / floor_ms:.0f }}. But rung 5, which should have helped, has not.
+# It loads less, and wastes the saving on talk between threads. [Chapter 12](#closing-the-gap) puts
+# that right.
 
 # %% [markdown] tags=["remember"]
 # Load the thin tensors, make $a$, $b$ and $h$ in registers, and sum them away before you store.
@@ -1933,7 +1959,7 @@ class GatedScan(torch.autograd.Function):  # for contiguous (rows, L), with a wh
     @staticmethod
     def forward(ctx, a, b):
         h, (rows, L) = torch.empty_like(b), b.shape
-        ctx.STEPS = max(triton.next_power_of_2(L), 128)  # at least a step for every thread
+        ctx.STEPS = triton.next_power_of_2(L)
         gated_scan[(rows,)](a, b, h, L, ctx.STEPS)
         ctx.save_for_backward(a, h)
         return h
@@ -1949,16 +1975,18 @@ class GatedScan(torch.autograd.Function):  # for contiguous (rows, L), with a wh
 if have_triton():
     a, b = gates.to(DEVICE), tokens.to(DEVICE)
     dh, da, db = only_the_last.to(DEVICE), torch.empty_like(a), torch.empty_like(b)
-    guarded(gated_scan_backward)[(1,)](a, readings.to(DEVICE), dh, da, db, L=8, STEPS=128)
+    guarded(gated_scan_backward)[(1,)](a, readings.to(DEVICE), dh, da, db, L=8, STEPS=32)
     check("rung 7 gives both gradients", torch.stack([da, db]), by_autograd)
 
     leaves = [x[None].clone().requires_grad_() for x in (a, b)]
     last_reading = GatedScan.apply(*leaves)[0, -1]
-    check("and PyTorch finds it", torch.cat(torch.autograd.grad(last_reading, leaves)), by_autograd)
+    found = torch.cat(torch.autograd.grad(last_reading, leaves))
+    check("and PyTorch finds it", found, by_autograd)
 
 # %% [markdown]
 # Put this in the socket, with autograd for everything round it, and our layer can train. The table
-# gains two columns, for a forward and a backward pass together.
+# gains two columns, for a forward and a backward pass together. (We work out their floor in the
+# next chapter.)
 
 # %% tags=["hide-input"]
 table.add("rung 7")
@@ -1987,7 +2015,7 @@ for name, a in {"equal gates": torch.full((8,), 0.5), "our gates": gates}.items(
 # %% [markdown] tags=["exercise"]
 # **Puzzle 8: the reversed scan.** Compute $g_t = a_{t+1} g_{t+1} + dh_t$ for a row of any length,
 # with nothing beyond its last step, and then the initial state's gradient, `dh0` $= a_0 g_0$. Take
-# the chunks from last to first. With `reverse=True`, `tl.associative_scan` starts from a tile's far
+# the tiles from last to first. With `reverse=True`, `tl.associative_scan` starts from a tile's far
 # end, and `then` serves unchanged. Which step's $g$ is the carry? Mind the mask on $a_{t+1}$.
 
 
@@ -1997,8 +2025,8 @@ def my_reversed_scan(a_ptr, dh_ptr, g_ptr, dh0_ptr, L, STEPS: tl.constexpr):
     # a, dh, g: (rows, L). dh0: (rows,). One program for each row.
     row = tl.program_id(0)
     carry = 0.0
-    for chunk in range(tl.cdiv(L, STEPS) - 1, -1, -1):  # cdiv divides, and rounds up
-        t = chunk * STEPS + tl.arange(0, STEPS)
+    for tile in range(tl.cdiv(L, STEPS) - 1, -1, -1):  # cdiv divides, and rounds up
+        t = tile * STEPS + tl.arange(0, STEPS)
         ...  # load, scan, store, update the carry
     ...  # store dh0
 
@@ -2145,7 +2173,7 @@ check("the slopes of w", torch.stack([a, (step * a - w) / rate]), slopes)
 figure(
     backward.checkpoints(),
     caption="Solid states are stored, and hollow ones exist only for a moment. The backward pass "
-    "goes forward through one interval to rebuild it, and then back through it with the "
+    "goes forward through one interval, a tile, to rebuild it, and then back through it with the "
     "gradient.",
     alt="Three timelines of 32 steps. The first stores all 32 states, the second 4, and the "
     "third those 4 and one rebuilt interval.",
@@ -2163,10 +2191,11 @@ figure(
 # %% [markdown]
 # ## The sums are the hard part
 #
-# The last chapter's three kinds of sum have very different prices. A sum over *states* stays within
-# a tile. A sum over *time*, for $dA$, $dD$ and the bias, is a running total in registers. But $dB$
-# and $dC$ are sums over *channels*, and the channels are spread over hundreds of programs. The
-# sharing that made $B$ and $C$ cheap to read makes their gradients dear to write.
+# The gradients are sums along different axes, at very different prices. A sum over *states* stays
+# within a tile. $dA$, $dD$ and the bias are running totals over *time*, in registers, which meet
+# those of the other *sequences* just once, at the end. But $dB$ and $dC$ are sums over *channels*,
+# and the channels are spread over hundreds of programs, which must meet at every step. The sharing
+# that made $B$ and $C$ cheap to read makes their gradients dear to write.
 #
 # So each program sums what it has, and adds that to a total in memory, which starts as zero. When
 # others are adding at the same address, it takes an **atomic** addition. Those arrive in any order,
@@ -2209,7 +2238,7 @@ solution("token_gradient")
 # Past the end of the sequence `dout` is zero, so $g$ is zero there, and adds nothing to any sum.
 
 # %% [markdown] tags=["exercise"]
-# **Puzzle 10: the fused backward.** Differentiate puzzle 7. For each chunk, last to first, rebuild
+# **Puzzle 10: the fused backward.** Differentiate puzzle 7. For each tile, last to first, rebuild
 # $h$ from `saved`, scan $dh = C \, dy$ back into $g$, and take the five gradients. There is no $D$,
 # $z$ or softplus. Which sums cross programs?
 
@@ -2224,7 +2253,7 @@ def my_backward(
     # du = Δ Σn g B        ddelta = Σn r A + u Σn g B
     # dA = Σ r Δ, over steps and sequences        dB = Σ g Δ u and dC = Σ h dy, over channels
     channel, sequence = tl.program_id(0), tl.program_id(1)
-    dim, chunks = tl.num_programs(0), tl.cdiv(L, STEPS)
+    dim, tiles = tl.num_programs(0), tl.cdiv(L, STEPS)
     ...
 
 
@@ -2239,6 +2268,11 @@ solution("backward")
 
 
 # %% tags=["needs-triton"]
+@triton.jit
+def add(pointers, values, mask):  # "relaxed": do not wait for other loads and stores
+    tl.atomic_add(pointers, values, mask=mask, sem="relaxed")
+
+
 @triton.jit
 def backward_kernel(
     u_ptr, delta_ptr, A_ptr, B_ptr, C_ptr, D_ptr, z_ptr, bias_ptr, dout_ptr, saved_ptr,
@@ -2292,17 +2326,15 @@ def backward_kernel(
     add(dbias_ptr + d, tl.sum(dbias, axis=0)[None, :], real)
 
 
-@triton.jit
-def add(pointers, values, mask):  # "relaxed": other programs' additions may come in any order
-    tl.atomic_add(pointers, values, mask=mask, sem="relaxed")
-
-
 # %% [markdown]
 # Its launcher makes room for the eight gradients, with zeros in fp32 for those that are sums. Then
 # a `Function` joins the pair. It keeps the inputs and the trail, and nothing else.
 
 
 # %% tags=["needs-triton"]
+from figures.ladder.checks import check_each  # `check`, for nine tensors at once
+
+
 def fused_backward(dout, saved, u, delta, A, B, C, D, z, delta_bias):
     (batch, dim, L), N = u.shape, A.shape[1]
     STEPS, CHANNELS, warps = 32, 4, 4
@@ -2376,8 +2408,8 @@ if have_triton():
     holds("it learns to skip the tea", losses[-1] < losses[0] / 5 and in_tea < in_water / 10)
 
 # %% [markdown] tags=["exercise"]
-# Predict the floor for forward plus backward on our layer. Count the bytes for each element of `u`,
-# and the fewest exponentials that any recomputing kernel needs.
+# Where does the table's floor for forward plus backward come from? Count the bytes for each element
+# of `u`, and the fewest exponentials that any recomputing kernel needs.
 
 # %% [markdown] tags=["answer"]
 # The backward reads `u`, `delta`, `z` and `dout`, and writes three gradients: 14 bytes, on top of
@@ -2415,8 +2447,9 @@ table.add("rung 8")
 # ## Which thread holds what
 #
 # You cannot tell Triton which thread should hold which number of a tile, but you can know its
-# habit. It deals a tile out like a pack of cards: in order, last axis first, one number to each
-# thread, and round again when the threads run out.
+# habit. A tile that comes straight from memory is dealt in short runs of neighbours, as rung 2's
+# was. One that is made on the chip, as $a$ and $b$ are, is dealt like a pack of cards: in order,
+# last axis first, one number to each thread, and round again when the threads run out.
 
 
 # %%
@@ -2449,7 +2482,7 @@ figure(
 # recurrences, and does all their steps itself**. Our layer has nearly 200,000, enough to fill the
 # card without ever cutting one up.
 #
-# ### Edit 1: one warp
+# ## Edit 1: one warp
 #
 # Take eight channels and one warp, which is four recurrences to a thread. All their steps must fit
 # in its registers, so the tile gets shorter. *Predict:* the forward scan needs no talk at all, so
@@ -2476,12 +2509,13 @@ table.add("edit 1", since="rung 8")
 # {{ timings.gain("edit 1", "rung 8"):.1f }} times as fast, and the two passes together
 # {{ timings.gain("edit 1", "rung 8", BOTH):.1f }} times.
 #
-# ### Edit 2: a plain loop
+# ## Edit 2: a plain loop
 #
 # If one thread holds every step, we need no tree. After all that, the fastest scan is the loop that
 # we began with, run in registers. `tl.static_range` unrolls it, so `i` is a constant in each copy.
 # `pick` is rung 3's trick for reading one step of a tile, and `put` writes one. They look costly,
-# but the compiler sees that they only name a register.
+# but the compiler sees that they only name a register. (`pick` treats the bits as integers, whose
+# sums with zero the compiler feels free to drop.)
 #
 # Going back, each step multiplies by its own gate *before* it passes the gradient on. So nobody
 # needs a neighbour's gate any more.
@@ -2489,7 +2523,7 @@ table.add("edit 1", since="rung 8")
 
 # %% tags=["needs-triton"]
 @triton.jit
-def pick(x, i):  # x[i]. In integers, because the compiler may drop "+ 0" but not "+ 0.0".
+def pick(x, i):  # x[i]
     chosen = tl.arange(0, x.shape[0])[:, None, None] == i
     bits = tl.where(chosen, x.to(tl.int32, bitcast=True), 0)
     return tl.sum(bits, axis=0).to(tl.float32, bitcast=True)
@@ -2552,14 +2586,15 @@ table.add("edit 2", since="rung 8")
 # The forward pass has hardly moved, and the two together have gained a factor of
 # {{ timings.gain("edit 2", "edit 1", BOTH):.1f }}.
 #
-# ### Edit 3: less work for each state
+# ## Edit 3: less work for each state
 #
 # Whatever happens for every state is paid for sixteen times, so move all that you can outside. The
 # hardware's exponential is base 2, and $e^{\Delta A} = 2^{\Delta A \log_2 e}$. So we scale $A$
 # once, before the loop, and call that the `rate`. And look again at the figure: threads 0, 8, 16
 # and 24 share a channel, and each of them works out the same softplus. The compiler would rather
-# repeat work than pass its result between threads. But it will not repeat a sum, even a sum of one
-# term, and so `once` makes those four divide the work.
+# repeat work than pass its result between threads. But it treats a sum as a wall, even a sum of one
+# term. What goes into `once` is dealt out as a small tile of its own, with each number in just one
+# thread, and only the results are passed round.
 
 
 # %% tags=["needs-triton"]
@@ -2590,17 +2625,19 @@ if have_triton():
     check_pair("edit 3", *edit_3.launchers)
 
 # %% tags=["hide-input"]
+holds("you are ahead", [timings.gain("edit 3", "mamba-ssm", x) > 1 for x in (FORWARD, BOTH)])
 table.add("edit 3", since="rung 8")
 
 # %% [markdown]
 # That is a factor of {{ timings.gain("edit 3", "edit 2"):.2f }} going forward, and
-# {{ timings.gain("edit 3", "edit 2", BOTH):.2f }} with the backward pass. Now for the waiting.
+# {{ timings.gain("edit 3", "edit 2", BOTH):.2f }} with the backward pass. On our layer, your
+# kernels are now faster than the official ones, in both columns. Next, the waiting.
 #
 # ## Edit 4: staging B and C
 #
-# A load from memory takes hundreds of cycles to arrive, and our warp asks for each tile only when
-# it has finished the last. `num_stages` tells Triton to ask for the next few tiles early, and to
-# park them in shared memory. That is called **staging**.
+# A load from memory takes as long as hundreds of instructions to arrive, and our warp asks for each
+# tile only when it has finished the last. `num_stages` tells Triton to ask for the next few tiles
+# early, and to park them in shared memory. That is called **staging**.
 #
 # $B$ and $C$ deserve more. A tile's share of each is sixteen scraps, one from every state's row,
 # and every band widens the same scraps to fp32. So the launcher copies them once, with time first.
@@ -2608,8 +2645,8 @@ table.add("edit 3", since="rung 8")
 # %% tags=["hide-input"]
 figure(
     tuning.staging(),
-    caption="Above, the numbers of B that one tile needs, as they lie in memory. Below, staging "
-    "hides each wait for memory behind the work on the tile before.",
+    caption="Above, one tile's share of B in memory, for four states and four tiles. "
+    "Below, staging hides each wait for memory behind the work on the tile before.",
     alt="A strip of memory with four scattered marks, and one with four marks together. Then "
     "loads and scans take turns on one timeline, and overlap on a second, shorter one.",
 )
@@ -2714,13 +2751,14 @@ saving = timings.megabytes("edit 4", BOTH) - timings.megabytes("edit 5", BOTH)
 holds("the memory falls just as we counted", abs(saving / (0.75 * trail_mb) - 1) < 0.02)
 holds("training pays in time", timings.gain("edit 5", "edit 4", BOTH) < 1)
 holds("you beat mamba-ssm", [timings.gain("edit 5", "mamba-ssm", x) > 1 for x in (FORWARD, BOTH)])
+memories = [timings.megabytes(name, BOTH) for name in ("edit 5", "mamba-ssm")]
+holds("in the same memory", math.isclose(*memories, rel_tol=0.05))
 table.add("edit 5", since="rung 8")
 
 # %% [markdown]
 # The memory falls just as we counted, and training takes
 # {{ timings.gain("edit 4", "edit 5", BOTH) - 1:.0% }} longer. Memory limits the size of a model, so
-# we accept the trade. And look at the row below: on our layer, your kernels are now faster than the
-# official ones.
+# we accept the trade. You are still ahead of mamba-ssm, and now in the same memory.
 
 # %% [markdown] tags=["remember"]
 # Give each thread whole recurrences, do as little as possible for each state, and ask for memory
@@ -2750,7 +2788,8 @@ figure(
 # %% [markdown]
 # The loop does the least work, so it should win whenever there are enough rows, batch × dim, to
 # fill the card. With fewer, processors stand idle, and the tree's extra work is done by threads
-# that had nothing else to do.
+# that had nothing else to do. To test that, we race the package's loop against the trees of [a bare
+# measuring kernel](figures/measure/tile_kernel.py#_tree_kernel), each at its best tile.
 
 # %% [markdown] tags=["exercise"]
 # An H100 or H200 has 132 processors. Each runs four warps at a time, and wants at least one spare
@@ -2777,22 +2816,21 @@ holds("a tree is ahead again at the top", lead.iloc[-1].dropna() > 1)
 figure(
     charts.loop_or_tree(),
     caption="Which kind of tile is fastest, and by how much. With each sequence whole, read up a "
-    "column to see the tree lose its lead as rows are added. The other view is for the next "
-    "section.",
+    "column to see the tree lose its lead as rows are added. The blank corner was not measured, "
+    "and the other view is for the next section.",
     alt="A map over rows and length, with each cell coloured by whether a loop or a tree is "
     "faster.",
 )
 
 # %% [markdown]
 # With few rows a tree wins, by up to {{ lead.max(axis=None):.1f }} times. At
-# {{ loop_wins_at:,d }} rows the loop wins at every length. That
-# is sooner than we guessed: doing less work, it can win before the card is full.
+# {{ loop_wins_at:,d }} rows the loop wins at every length. It takes about 8,000 to fill the card,
+# but the loop does less work, and can win sooner.
 #
-# Three things we did not predict. Length does matter a little: the tree's lead is smaller on short
-# sequences. Once the card is full, the margins are small, since loop and tree compute the same
-# exponentials. And in the top row, a very shallow tree is ahead again. The trees come from [a bare
-# measuring kernel](figures/measure/tile_kernel.py#_tree_kernel) whose threads hold *all* the states
-# of a channel, and so never have to talk to sum them. With that many rows, that seems to be worth a
+# Three things we did not predict. Length does matter: on short sequences the tree has little lead.
+# Once the card is full, the margins are small, since loop and tree compute the same exponentials.
+# And in the top row, a very shallow tree is ahead again. Its threads hold *all* the states of a
+# channel, and so never have to talk to sum them. With that many rows, that seems to be worth a
 # round of shuffles.
 #
 # ## Edit 6: splitting time
@@ -2823,9 +2861,12 @@ figure(
 
 # %% [markdown]
 # The grid gains an axis for eight pieces, and the forward kernel runs twice. We leave the backward
-# pass as it is. *Predict:* every gate is computed twice, so our layer, which fills the card, should
-# take nearly twice as long. But lay its eight sequences end to end, as one. That is the same work
-# in an eighth of the rows, and there splitting should win back most of what is lost.
+# pass as it is. (Without the `once`, Triton would deal the carry out to suit its load, and then
+# deal it afresh at every step.)
+#
+# *Predict:* every gate is computed twice, so our layer, which fills the card, should take up to
+# twice as long. But lay its eight sequences end to end, as one. That is the same work in an eighth
+# of the rows, and there splitting should win back most of what is lost.
 
 # %% tags=["needs-triton"]
 edit_6 = edit(edit_5, """
@@ -2837,7 +2878,7 @@ edit_6 = edit(edit_5, """
 -    for start in tl.range(0, L, STEPS, num_stages=4):
 +    first = tl.program_id(2) * PIECE
 +    edge = (tl.program_id(2) * tl.num_programs(1) + sequence) * dim * N + cell
-+    carry, elapsed = load(carry_ptr + edge, real), tl.zeros((STEPS, CHANNELS), tl.float32)
++    carry, elapsed = once(load(carry_ptr + edge, real)), tl.zeros((STEPS, CHANNELS), tl.float32)
 +    for start in tl.range(first, tl.minimum(first + PIECE, L), STEPS, num_stages=4):
 @@ forward_kernel
 -        tl.store(out_ptr + own, y * z * tl.sigmoid(z), mask=inside)  # mute
@@ -2863,18 +2904,23 @@ if have_triton():
 # %% tags=["hide-input"]
 whole_ms, split_ms = timings.long_sequence_ms("edit 5"), timings.long_sequence_ms("edit 6")
 holds("splitting slows our layer", timings.gain("edit 6", "edit 5") < 1)
-holds("splitting speeds one long sequence", split_ms < whole_ms)
+holds("but by less than twice", timings.gain("edit 5", "edit 6") < 2)
+holds("it wins back most", whole_ms - split_ms > (whole_ms - timings.ms("edit 5")) / 2)
 bottom = results.best_tiles(split=True).query("rows == rows.min()")
 holds("the split loop beats every tree in the bottom row", bottom["loop_over_tree"] < 1)
 table.add("edit 6", since="rung 8")
 
 # %% [markdown]
-# Our layer's forward pass takes {{ timings.gain("edit 5", "edit 6"):.1f }} times as long. The one
-# long sequence goes from {{ whole_ms:.2f }} ms to {{ split_ms:.2f }}. And in the map's second view,
-# the split loop beats every tree in the bottom row (we did not split the trees). So this is an edit
-# to make only sometimes. In the package, [a small
+# | Forward, ms | Whole | Split |
+# |---|--:|--:|
+# | eight sequences | {{ timings.ms("edit 5"):.2f }} | {{ timings.ms("edit 6"):.2f }} |
+# | one long sequence | {{ whole_ms:.2f }} | {{ split_ms:.2f }} |
+#
+# Both predictions hold. And in the map's second view,
+# the split loop beats every tree in the bottom row (we did not split the trees). So this edit is a
+# side branch, to take only when rows are few. In the package, [a small
 # rule](kernels/mamba_kernels/selective/fused/plan.py#plan_forward) decides from the shape and the
-# size of the card, and nobody waits for autotuning.
+# size of the card. It leaves our layer whole.
 
 # %% [markdown] tags=["remember"]
 # Parallelism over time costs extra work, so buy only as much as it takes to fill the card. With
@@ -2887,9 +2933,10 @@ table.add("edit 6", since="rung 8")
 #
 # *What is left between your kernels and the ones that you would import?*
 #
-# Mostly manners. A library must take any strides and any $N$, do without $z$ or $D$, start from a
-# given state, and keep packed documents apart. That takes dozens of arguments, so the package
-# bundles them in named tuples, which Triton passes field by field. You have met what is in each.
+# A factor of two, which we come to below, and manners. A library must take any strides and any $N$,
+# do without $z$ or $D$, start from a given state, and keep packed documents apart. That takes
+# dozens of arguments, so the package bundles them in named tuples, which Triton passes field by
+# field. You have met what is in each.
 #
 # - A [`Strided`](kernels/mamba_kernels/selective/fused/arguments.py#Strided) is a pointer with its
 #   three strides: your `u_ptr + own`.
@@ -2907,15 +2954,17 @@ table.add("edit 6", since="rung 8")
 #   summaries. `cross_pieces` takes a carry through them, in place of your call to `scan`.
 #
 # Its helpers are yours too, under other names. `memory.load` is `load`, `for_each_state` is `once`,
-# and `scan_tile` is `loop_forward`. A `projection` is $B$ or $C$, a `boundary` is the first or last
-# state, `skip` is $D$, and the `drive` is $\Delta u$. Here is one tile, going forward.
+# and `scan_tile` is `loop_forward`. A `projection` is $B$ or $C$ (of which each `group` of channels
+# may have its own), a `boundary` is the first or last state, `skip` is $D$, and the `drive` is
+# $\Delta u$. Here is one tile, going forward.
 
 # %% tags=["hide-input"]
 source("selective/fused/forward_kernels.py", "load_and_discretize", "forward_tile")
 
 # %% [markdown]
 # And here is the walk, in which you can find edits 4, 5 and 6. (`sequences`, `first_block` and
-# `blocks` only tell `locate` how the grid is numbered.)
+# `blocks` only tell `locate` how the grid is numbered, and `do_not_specialize` stops new values of
+# them from compiling new kernels.)
 
 # %% tags=["hide-input"]
 source("selective/fused/forward_kernels.py", "forward_kernel")
@@ -2952,16 +3001,22 @@ table.add("our kernel")
 
 # %% [markdown]
 # With the backward pass, the rungs gained a factor of
-# {{ timings.gain("rung 8", "tree", BOTH):.1f }} over the tree, and all the memory. The tuning after
-# them gained a factor of {{ timings.gain("our kernel", "rung 8", BOTH):.1f }}. So counting bytes
+# {{ timings.gain("rung 8", "tree", BOTH):.1f }} over the tree, and all the memory. Your edits
+# gained {{ timings.gain("edit 5", "rung 8", BOTH):.1f }}, and our kernel is another
+# {{ timings.gain("our kernel", "edit 5", BOTH):.1f }} times as fast as edit 5. So counting bytes
 # takes you half way, and the other half is knowing what each thread does.
 #
-# Our kernel is {{ timings.gain("our kernel", "edit 5", BOTH):.1f }} times as fast as edit 5, by
-# more of the same. It [sums across
-# threads](kernels/mamba_kernels/selective/fused/layout.py#sum_over_channels) through shared memory
-# and not by shuffles, which matters because the backward pass has five such sums. Its
-# [softplus](kernels/mamba_kernels/selective/fused/math.py#softplus) is a short polynomial. And each
-# pass has a tile of its own, with two more axes to steer the dealing.
+# That last factor is more of the same, in three parts that we have not timed separately.
+#
+# - **Sums.** `tl.sum` over eight threads shuffles every number three times, and the backward pass
+#   has five sums across threads. Ours [deals the tile
+#   afresh](kernels/mamba_kernels/selective/fused/layout.py#sum_over_channels), so that each sum
+#   lies within one thread. Shared memory is dearer than one shuffle, but each number goes through
+#   it only once, and several go at a time.
+# - **The softplus** uses [a short
+#   polynomial](kernels/mamba_kernels/selective/fused/math.py#softplus) in place of `tl.log`.
+# - **Tiles** differ between the passes. The forward needs fewer registers, so it takes longer ones.
+#   When no gradient is wanted, it leaves no trail.
 #
 # Going forward, it is still at {{ timings.gain("floor", "our kernel"):.1f }} times the floor. What
 # did the count leave out? The softplus and the sigmoid use the exponential units three more times
@@ -3045,12 +3100,13 @@ figure(
 
 # %% tags=["hide"]
 survey = results.tables(kernels_alone=True).against_peer().sort_values("speedup")
-thinnest = survey.iloc[0]
+closest = survey.iloc[0]
+holds("the closest has one state", closest["shape"].endswith("N=1"))
 
 # %% [markdown]
-# In the GPU's time, mamba-ssm is the faster in {{ (survey["speedup"] < 1).sum() }} of the
-# {{ len(survey) }} cases in our survey of shapes. Our worst is {{ thinnest["shape"] }},
-# {{ thinnest["pass"] }}, at {{ thinnest["speedup"]:.2f }} times its speed.
+# In the GPU's time, we win {{ (survey["speedup"] > 1).sum() }} of the {{ len(survey) }} cases in
+# our survey of shapes. The closest has one state to a channel, and so little to scan. There we are
+# only {{ closest["speedup"]:.2f }} times as fast as mamba-ssm.
 #
 # But a small scan is mostly Python. Choosing tiles and gathering arguments takes
 # {{ results.planning_us():.0f }} µs, so we do it once for each shape, record the launches, and play
@@ -3064,7 +3120,7 @@ thinnest = survey.iloc[0]
 # them on any of those. [The benchmarks page](site/pages/benchmarks.md) has every shape.
 
 # %% [markdown] tags=["remember"]
-# The kernel that you import is rung 8 and six edits, with its arguments in bundles.
+# The kernel that you import is rung 8 with your edits and a few more, and its arguments in bundles.
 # ([Code](kernels/mamba_kernels/selective/fused/forward_kernels.py#forward_kernel),
 # [test](tests/selective/test_fused.py#test_every_tile_matches_the_loop).)
 
@@ -3090,9 +3146,9 @@ figure(
 )
 
 # %% [markdown]
-# The package's [`Mamba`](kernels/mamba_kernels/nn/block.py#Mamba) also handles caches, adapters and
-# packed sequences. To see that there is nothing more to its mathematics, we borrow its weights and
-# write it in seven lines, around our own plain loop.
+# The package's [`Mamba`](kernels/mamba_kernels/nn/block.py#Mamba) also handles generation,
+# fine-tuning and packed sequences. To see that there is nothing more to its mathematics, we borrow
+# its weights and write it in seven lines, around our own plain loop.
 
 # %%
 from mamba_kernels.nn import Mamba
@@ -3195,16 +3251,16 @@ holds("some channels skip the noise", sum(skipping) > 0)
 figure(
     block.steps_by_channel(trained, example),
     caption="The dips that the model has learned: the stronger the colour, the longer the dip. "
-    "Look near the top for channels that stay shut through the noise, and open for each data "
-    f"token: there are {skipping[0]} in layer 0, and {skipping[1] or 'none'} in layer 1.",
+    "Look near the top for channels that stay shut through the noise, and open as the "
+    "convolution delivers each data token, up to three steps after it. "
+    f"There are {skipping[0]} in layer 0, and {skipping[1] or 'none'} in layer 1.",
     alt="Two heat maps of step size, channels by tokens, one for each layer. Some channels "
     "are blank except for a stripe near each data token.",
 )
 
 # %% [markdown]
 # There is our thermometer, skipping the tea. But a trained model is less tidy than a story, and
-# each machine's differs. A channel may open a few steps *after* a data token, when the convolution
-# delivers it. And others may do just the opposite, with long dips in the noise.
+# each machine's differs. Other channels may do just the opposite, with long dips in the noise.
 
 # %% [markdown] tags=["exercise"]
 # Freeze $\Delta$ in the model that we have just trained, by zeroing the weights of `dt_proj` so

@@ -50,12 +50,12 @@ def program_tile() -> Figure:
 
     box(axes, 5.2, 5.65, size=(11.8, 4.9), fill=0.02)
     label(axes, -0.45, 3.65, "On the chip, for this tile", ha="left", weight="bold")
-    box(axes, 0.5, 5.3, "load\n$u$, $\\Delta$, $z$,\n$B$, $C$", size=(1.9, 1.8))
+    box(axes, 0.5, 5.3, "load\n$u$, $\\Delta$,\n$B$, $C$", size=(1.9, 1.8))
     for x, name, colour in [(2.6, "$a$", DECAY), (3.9, "$b$", INPUT), (6.5, "$h$", STATE)]:
         for layer in (2, 1):
             box(axes, x + 0.1 * layer, 5.3 - 0.1 * layer, "", colour, (1, 1), 0.05)
         box(axes, x, 5.3, name, colour, (1, 1), 0.3, fontsize=12)
-    box(axes, 10.1, 5.3, "store\nout", size=(1.5, 1.8))
+    box(axes, 10.1, 5.3, "store\n$y$", size=(1.5, 1.8))
     for start, end, text in [(1.5, 2.05, ""), (4.7, 5.95, "scan"), (7.3, 9.3, "sum $C h$")]:
         arrow(axes, (start, 5.3), (end, 5.3))
         label(axes, (start + end) / 2, 4.85, text)
@@ -81,10 +81,13 @@ def loop_to_tree(threads: int = 4, steps: int = 2) -> Figure:
             if lane:
                 arc = {"connectionstyle": "arc3,rad=-0.45"}
                 arrow(axes, (x - steps + 0.4, y - 0.4), (x - 0.4, y - 0.4), DECAY, **arc)
+            if lane > 1:  # the second round of doubling
+                arc = {"connectionstyle": "arc3,rad=0.3"}
+                arrow(axes, (x - 2 * steps + 0.3, y + 0.4), (x - 0.3, y + 0.4), DECAY, **arc)
         count = "1 channel" if channels == 1 else f"{channels} channels"
         label(axes, centre, 5.1, f"{count}\n× {lanes * steps} steps")
         left += lanes * steps + 1.5
     label(axes, -0.7, 1.8, "channels", rotation=90)
-    label(axes, 13, 1.2, "time →")
+    label(axes, 13, 1.8, "time →")
     label(axes, 13, 3, "each box is a thread")
     return figure

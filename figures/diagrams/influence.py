@@ -90,6 +90,6 @@ def blocks(chunk: int = 4, chunks: int = 3) -> Figure:
     cell(7, middle, weights[top - 1, chunk - 1], DECAY)
     for x in (4.5, 9.25):
         label(axes, x, middle, "×")
-    for x, text, colour in [(2, "finish", STATE), (7, "carry", DECAY), (13, "summarise", INPUT)]:
+    for x, text, colour in [(2, "finish", STATE), (7, "kept", DECAY), (13, "summarise", INPUT)]:
         label(axes, x, length + chunk + 3.9, text, color=colour)
     return figure

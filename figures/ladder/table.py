@@ -14,6 +14,7 @@ from figures.ladder.rows import FLOOR, OURS, PEER, ROWS, Scope
 from figures.measure import floors, peers
 from figures.measure.inputs import BOTH, FORWARD, PASSES
 from figures.measure.ladder import LAYER, time_row
+from figures.measure.timer import LONGEST_QUEUED_MS
 from figures.notebook import display
 
 # The tutorial comes to the floor just before its first kernel, and to gradients at rung 7.
@@ -39,10 +40,12 @@ class RunningTable:
         rows = pd.DataFrame(self._row(name, passes, name == newest) for name in names)
         note = f"Our layer in bf16, on one {timings.card()}. MB: the peak, beyond the inputs."
         note += " Fwd: forward." + " Both: forward and backward." * (BOTH in passes)
+        note += f" Calls of under {LONGEST_QUEUED_MS:g} ms are timed without Python."
         if torch.cuda.is_available():
             note += f" Yours: {torch.cuda.get_device_name()}, in {_half_precision()}."
-        markdown = f"{results.markdown(rows)}\n\n<small>{note}</small>"
-        plain = rows.to_string(index=False, float_format="{:.4g}".format, na_rep="-")
+        right_aligned = results.markdown(rows).replace("| ---", "| --:").replace("--:", "---", 1)
+        markdown = f"{right_aligned}\n\n<small>{note}</small>"
+        plain = rows.to_string(index=False, float_format="{:,.3f}".format, na_rep="-")
         display({"text/markdown": markdown, "text/plain": f"{plain.replace('**', '  ')}\n{note}"})
 
     def _row(self, name: str, passes: tuple[str, ...], is_new: bool) -> dict[str, Any]:

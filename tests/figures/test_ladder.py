@@ -37,24 +37,24 @@ def compile_on_our_layer(name):
     """The kernels of a rung or an edit, for the card that this process pretends to have."""
     from triton.runtime import JITFunction
 
-    scope, kernels, run = rows.published(), [], JITFunction.run
-    scope = scope[name].scope if name in scope else scope
+    row, kernels, run = rows.ROWS[name], [], JITFunction.run
     with torch.device("meta"):
         u, B = torch.empty(8, 1536, 2048).half(), torch.empty(8, 16, 2048).half()
         A, D = torch.empty(1536, 16), torch.empty(1536)
+    inputs, which = dict(enumerate((u, u, A, B, B, D, u, D))), BOTH if row.backward else FORWARD
 
     def compile_only(self, *args, warmup, **options):
         kernels.append(run(self, *args, warmup=True, **options))
 
     with mock.patch.object(JITFunction, "run", compile_only):
-        _, saved = scope["fused_forward"](u, u, A, B, B, D, u, D)
-        scope["fused_backward"](u, saved, u, u, A, B, B, D, u, D)
+        one_pass(row.build(rows.published()), inputs, which, u)()
     return kernels
 
 
 def fit_on_a_t4():
-    shared = [k.metadata.shared for x in ("rung_8", "edit_6") for k in compile_on_our_layer(x)]
-    assert len(shared) == 5 and max(shared) <= CARDS["sm_75"].shared_bytes
+    for name in [*(name for name in LADDER if "rung" in name), LADDER[-1]]:
+        shared = [kernel.metadata.shared for kernel in compile_on_our_layer(name)]
+        assert max(shared) <= CARDS["sm_75"].shared_bytes
 
 
 @pytest.mark.compile_targets
@@ -63,7 +63,7 @@ def test_the_rungs_compile_for_a_t4():
 
 
 def compare_dealing():
-    for name, shape, warps in [("rung_8", (32, 16, 4), 4), ("edit_1", (8, 16, 8), 1)]:
+    for name, shape, warps in [("rung 8", (32, 16, 4), 4), ("edit 1", (8, 16, 8), 1)]:
         forward, backward = compile_on_our_layer(name)
         for ir in (forward.asm["ttgir"], backward.asm["ttgir"]):
             tile = "x".join(map(str, shape))
@@ -132,7 +132,7 @@ def test_the_table_gains_a_row_at_a_time(capsys, monkeypatch):
     for name in table.ORDER:
         table.RunningTable({}).add(name)
         shown = capsys.readouterr().out
-        assert f"{timings.ms(name):.4g}" in shown and "mamba-ssm" in shown
+        assert f"{timings.ms(name):,.3f}" in shown and "mamba-ssm" in shown
         heights.append(len(shown.splitlines()))
     assert heights == list(range(heights[0], heights[0] + len(table.ORDER)))
 
