@@ -53,7 +53,7 @@ def traffic() -> Figure:
         else:
             label(axes, x + 0.35, top + 2.5, name, rotation=90)
 
-    for x, name in [(2, "discretize"), (6, "scan"), (10, "read out")]:
+    for x, name in [(2.0, "discretize"), (6.0, "scan"), (10.0, "read out")]:
         box(axes, x, unfused + 0.95, name, size=(3.8, 0.9))
     for x, up in [(2.3, False), (4.7, True)]:
         trip(x, unfused, up, "$a$", DECAY, True)
