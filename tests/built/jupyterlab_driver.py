@@ -8,9 +8,10 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from browsing import SCREENS
+from playwright.sync_api import TimeoutError as PlaywrightTimeout
 
 CELLS = (
     """() => jupyterapp.shell.currentWidget.content.widgets.map(({ model }) => model.toJSON())"""
@@ -52,6 +53,15 @@ class Lab:
         panel = self.page.evaluate(SELECT, index)
         return self.page.locator(f"[id='{panel}'] .jp-Cell.jp-mod-active")
 
+    def reveal(self, index, selector):
+        """Something in a cell. A long jump can land short while the cells between are laid out."""
+        for _ in range(30):
+            found = self.select(index).locator(selector).first
+            with suppress(PlaywrightTimeout):
+                found.wait_for(timeout=2000)
+                return found
+        raise AssertionError(f"cell {index} shows no {selector}: {str(self.outputs(index))[:300]}")
+
     def outputs(self, index):
         script = "i => jupyterapp.shell.currentWidget.content.widgets[i].model.outputs.toJSON()"
         return self.page.evaluate(script, index)
@@ -66,7 +76,7 @@ class Lab:
         self.page.evaluate(RUN_EACH, indices)
 
     def type(self, index, code):
-        self.select(index).locator(".cm-content").click()
+        self.reveal(index, ".cm-content").click()
         self.page.keyboard.press("ControlOrMeta+a")
         self.page.keyboard.insert_text(code)
 

@@ -63,9 +63,8 @@ def assert_all_ran(lab):
     assert "Warning" not in text(output for output in outputs if output.get("name") == "stderr")
 
 
-def assert_drawn(place):
-    drawing = place.locator(".jp-OutputArea img, .vega-embed svg:has(.role-mark path)").first
-    expect(drawing).to_be_visible(timeout=PATIENCE_MS)
+def assert_drawn(lab, index):
+    drawing = lab.reveal(index, ".jp-OutputArea img, .vega-embed svg:has(.role-mark path)")
     assert (
         drawing.evaluate("async d => (await d.decode?.(), d.naturalWidth ?? d.clientWidth)") > 300
     )
@@ -82,13 +81,13 @@ def look_through(lab):
     answers = [i for i, cell in cells.items() if "answer" in cell["metadata"].get("tags", ())]
     assert figures and answers
     for index in sorted({*charts, *figures[::10]}):
-        assert_drawn(lab.select(index))
+        assert_drawn(lab, index)
     for cell in (cells[index] for index in answers):
         assert cell["metadata"]["jupyter"]["source_hidden"]
         assert all(o["data"]["text/html"].startswith("<details>") for o in cell["outputs"])
     for index in [index for index in answers if cells[index]["outputs"]][::6]:
+        lab.reveal(index, "summary")
         seen = lab.select(index)
-        expect(seen.locator("summary")).to_be_visible(timeout=PATIENCE_MS)
         lines = [line for line in seen.inner_text().splitlines() if re.search("[a-z✓]", line)]
         assert lines == ["# @title Answer, in code", "Answer: the output"]
     expect(lab.page.locator("mjx-container").first).to_be_attached()
@@ -120,18 +119,18 @@ def run_each_cell_again_from_the_last(lab):
 
 def follow_links(lab):
     index, _ = find(lab, r"\.py#line=", "markdown")
-    lab.select(index).locator("a[href*='.py']", has_not_text=".py").first.click()
+    lab.reveal(index, "a[href*='.py']:not(:has-text('.py'))").click()
     editor = "jupyterapp.shell.currentWidget.content.editor"
     line = f"{editor}?.getLine({editor}.getCursorPosition().line)"
     lab.page.wait_for_function(f"/^\\s*(def|class) /.test({line})", timeout=PATIENCE_MS)
     lab.command("application:close")
 
     index, _ = find(lab, r"benchmarks\.ipynb", "markdown")
-    lab.select(index).locator("a[href*='benchmarks.ipynb']").first.click()
+    lab.reveal(index, "a[href*='benchmarks.ipynb']").click()
     opened = "jupyterapp.shell.currentWidget.context"
     lab.page.wait_for_function(f"{opened}.path.endsWith('benchmarks.ipynb') && {opened}.isReady")
     chart = next(i for i, cell in code(lab).items() if "[Figure: " in text(cell["outputs"]))
-    assert_drawn(lab.select(chart))
+    assert_drawn(lab, chart)
     lab.page.locator(".lm-DockPanel-tabBar .lm-TabBar-tab", has_text=NOTEBOOK.name).click()
 
 
