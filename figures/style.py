@@ -30,7 +30,8 @@ METHODS = {
     "blelloch": "#d98e00",
     "heinsen": "#cc6699",
     "sequential": "#8a6bbe",
-    "mambapy": "#56b4e9",
+    "mambapy": "#a6761d",
+    "attention": "#8c8c8c",
 }
 NAMES = {
     "ours": "our kernel",  # method="auto", which on a GPU is the next

@@ -111,6 +111,8 @@ def finish(
 ) -> Any:
     """Title, short lines beneath it, and the text that a screen reader gets."""
     heading = alt.Title(title, subtitle=list(notes), subtitleFontSize=11, offset=8)
+    # A choice can bring longer labels, or a remark, which need more room.
+    fit = alt.AutoSizeParams(type="fit-x", contains="padding", resize=True)
     return chart.properties(
-        title=heading, description=description, width="container", height=height
+        autosize=fit, title=heading, description=description, width="container", height=height
     )

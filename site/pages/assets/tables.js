@@ -7,6 +7,12 @@
     for (const cell of table.querySelectorAll("tbody tr > *")) {
       cell.dataset.heading = headings[cell.cellIndex] ?? "";
     }
+    headings.forEach((_, index) => {
+      const column = [...table.rows].map((row) => row.cells[index]).filter(Boolean);
+      if (column.slice(1).every((cell) => /^[\d.,×%–]+$/.test(cell.textContent.trim()))) {
+        for (const cell of column) cell.style.textAlign = "right";
+      }
+    });
   }
 
   function fit() {
