@@ -243,13 +243,6 @@ class MambaLMHeadModel(Tying, GenerationMixin):
     def _embeddings(self) -> Any:
         return getattr(self.backbone, "embedding", None)
 
-    def _is_tied(self) -> bool:
-        weight = getattr(self.lm_head, "weight", None)
-        return weight is not None and weight is getattr(self._embeddings(), "weight", None)
-
-    def _tie(self) -> None:
-        self.lm_head.weight = self._embeddings().weight
-
     def forward(
         self,
         input_ids: Tensor,
