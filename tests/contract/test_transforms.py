@@ -117,7 +117,9 @@ DERIVATIVES = {  # How to take each, and what it needs of the operator.
 @pytest.mark.parametrize("derivative", DERIVATIVES)
 def test_other_derivatives(subject, derivative):
     take, needs = DERIVATIVES[derivative]
-    refusal = pytest.raises(NotImplementedError, match="has no .* derivative.*method=")
+    refusal = pytest.raises(
+        NotImplementedError, match="has no .* derivative: .*(method=|create_graph)"
+    )
     with refusal if needs & set(subject.contract.refuses) else nullcontext():
         subject.assert_right(lambda *x: take(*of_tensors(*x)), subject.sample(3, dim=2))
 

@@ -52,6 +52,8 @@ def test_the_definition(subject, monkeypatch):
 @subjects()
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
 def test_other_dtypes(subject, dtype):
+    if subject.contract.projects and dtype != torch.float64:
+        pytest.skip("its own tests bound the rounding of its products")
     assert subject.assert_trains(subject.sample(dtype=dtype))[0].dtype == dtype
 
 
@@ -80,6 +82,8 @@ def test_empty_input(subject, size):
 @subjects()
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_autocast_changes_nothing(subject, dtype):
+    if subject.contract.projects:
+        pytest.skip("its products follow autocast")
     arguments = subject.sample(dtype=dtype)
     with torch.autocast(subject.device.type, torch.bfloat16):
         results = subject.assert_trains(arguments)

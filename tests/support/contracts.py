@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 import convolution_reference
+import inner_reference
 import norm_reference
 import reference
 import scan_reference
@@ -14,9 +15,11 @@ from mamba_kernels import (
     causal_conv1d_fn,
     causal_conv1d_update,
     layer_norm_fn,
+    mamba_inner_fn,
     rms_norm_fn,
     scan,
     selective_scan,
+    selective_scan_ref,
     selective_state_update,
 )
 
@@ -30,6 +33,7 @@ class Contract(NamedTuple):
     mutates: str | None = None  # An argument that is overwritten, and that `loop` gives last.
     refuses: tuple[str, ...] = ()  # "forward" or "second": derivatives that it says it lacks.
     has_kernels: bool = True
+    projects: bool = False  # Has matrix products, which round as the inputs and autocast do.
     floor: float = 0.0  # No error bound is tighter than this.
 
 
@@ -160,3 +164,34 @@ for name in ("sequential", "blelloch", "heinsen"):
     )
 CONTRACTS["scan/chunked"] = by_method(SCAN, "chunked", operators=("scan",))
 CONTRACTS["selective/chunked"] = by_method(SELECTIVE, "chunked", refuses=("forward", "second"))
+
+
+def inner_loop(**arguments):
+    if arguments["xz"].numel() == 0:  # PyTorch's own convolution refuses some of these.
+        return arguments["xz"].sum(1)[..., None] + arguments["out_proj_bias"]
+    return inner_reference.reference_inner(**arguments)
+
+
+def reference_sample(*sizes):
+    sample = selective_sample(*sizes, options=reference.OPTIONS[:4])
+    return {name: x for name, x in sample.items() if name != "rule"}
+
+
+# Functions that are made of the operators above, and have no kernel of their own.
+CONTRACTS["selective/ref"] = CONTRACTS["selective/sequential"]._replace(
+    function=partial(selective_scan_ref, return_last_state=True),
+    samples={"plain": reference_sample},
+)
+CONTRACTS["inner"] = Contract(
+    mamba_inner_fn,
+    inner_loop,
+    {
+        "plain": lambda batch, dim, L, dtype: inner_reference.draw_inner(
+            batch, dim, 3, L, dtype=dtype
+        )
+    },
+    (*CONTRACTS["convolution"].operators, *SELECTIVE.operators),
+    refuses=("second",),
+    has_kernels=False,
+    projects=True,
+)

@@ -17,7 +17,7 @@ def draw_inner(batch=2, dim=6, N=3, L=11, *, rank=2, width=4, d_model=5, dtype=t
         "xz": normal(batch, 2 * dim, L, scale=1).to(dtype),
         "conv1d_weight": normal(dim, 1, width),
         "conv1d_bias": normal(dim),
-        "x_proj_weight": normal(rank + 2 * N, dim, scale=dim**-0.5),
+        "x_proj_weight": normal(rank + 2 * N, dim, scale=max(dim, 1) ** -0.5),
         "delta_proj_weight": normal(dim, rank),
         "out_proj_weight": normal(d_model, dim),
         "out_proj_bias": normal(d_model),

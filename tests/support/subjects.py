@@ -98,7 +98,11 @@ def train(function, arguments):
     results = function(**arguments | leaves)
     generator = torch.Generator().manual_seed(1)
     weights = [_random_gradient(x, generator) for x in results]
-    gradients = torch.autograd.grad(results, list(leaves.values()), weights, materialize_grads=True)
+    # A result may depend on nothing, as the last state of no steps does.
+    live, weights = zip(
+        *[x for x in zip(results, weights, strict=True) if x[0].requires_grad], strict=True
+    )
+    gradients = torch.autograd.grad(live, list(leaves.values()), weights, materialize_grads=True)
     return [x.detach() for x in (*results, *gradients)]
 
 

@@ -111,8 +111,8 @@ class Operator(Generic[P]):
         if playback is None:
             run = self.run or self._laid_out
             if all(x is y for x, y in zip(standard, tensors, strict=True)):
-                return lambda tensors: _without_autocast(tensors[0], run, arguments(tensors))
-            return lambda tensors: _without_autocast(
+                return lambda tensors: without_autocast(tensors[0], run, arguments(tensors))
+            return lambda tensors: without_autocast(
                 tensors[0], run, self._checked(arguments(tensors))
             )
         if (written := self._written) is None:
@@ -128,7 +128,7 @@ class Operator(Generic[P]):
         return self.check(*arguments) if self.check else arguments
 
     def _defined(self, *arguments: Any) -> Tensors:
-        return _without_autocast(arguments[0], self.definition, arguments)
+        return without_autocast(arguments[0], self.definition, arguments)
 
     def _laid_out(self, *arguments: Any) -> Tensors:
         pairs = zip(self.allocate(*arguments), self.definition(*arguments), strict=True)  # type: ignore[call-arg]
@@ -147,7 +147,7 @@ class Operator(Generic[P]):
             return _dense(self._defined(*schema.nest(flat)))
         if private.in_forward_mode() and any(tangent(x) is not None for x in tensors):
             rule = self.forward_mode or self.definition
-            return _dense(_without_autocast(flat[0], rule, schema.nest(flat)))
+            return _dense(without_autocast(flat[0], rule, schema.nest(flat)))
         if not (torch.is_grad_enabled() and any_requires_grad(*tensors)):
             return self.op.redispatch(below, *flat)
         in_transform = private.in_transform()
@@ -200,7 +200,7 @@ class _Node(private.Function):
         for given in dresults:
             if given is not None:
                 arguments = ctx.saved_tensors, ctx.options, needed, *dresults
-                found = _without_autocast(given, ctx.operator.backward, arguments)
+                found = without_autocast(given, ctx.operator.backward, arguments)
                 break
         else:
             found = ()
@@ -227,7 +227,7 @@ def _with_modes(forward_mode: bool, run: Run, tensors: Tensors) -> Tensors:
         return run(tensors)
 
 
-def _without_autocast(like: Any, function: Callable[..., Tensors], arguments: tuple) -> Tensors:
+def without_autocast(like: Any, function: Callable[..., Tensors], arguments: tuple) -> Tensors:
     """Operators choose their own precision. `like` is a tensor, or a tuple that starts with one."""
     x = like[0] if isinstance(like, tuple) else like
     kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type

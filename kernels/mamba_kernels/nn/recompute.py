@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mamba_kernels._runtime.operator import without_autocast
 from mamba_kernels._runtime.private import in_forward_mode, in_transform
 from mamba_kernels.convolution.api import convolve, convolve_backward
 from mamba_kernels.convolution.definition import Convolution
@@ -157,8 +158,7 @@ class Recomputed(torch.autograd.Function):
             raise NotImplementedError("Mamba has no second derivative: drop create_graph=True")
         count, kept = len(Arguments._fields), ctx.saved_tensors
         a, selection, saved = Arguments(*kept[:count]), kept[count], kept[count + 1 :]
-        with torch.autocast(a.x.device.type, enabled=False):
-            return _gradients(a, selection, saved, dresult, dlast_state)
+        return tuple(without_autocast(a.x, _gradients, (a, selection, saved, dresult, dlast_state)))
 
 
 def _gradients(
