@@ -49,7 +49,9 @@ def files_in(package):
     return {path for path in paths if path.suffix in (".py", ".typed")}
 
 
-@pytest.mark.parametrize("make_requirement", [wheel, git_address])
+@pytest.mark.parametrize(
+    "make_requirement", [wheel, pytest.param(git_address, marks=pytest.mark.slow)]
+)
 def test_an_installed_package_works(make_requirement, tmp_path):
     clone, installed = tmp_path / "clone", tmp_path / "installed"
     ignore = shutil.ignore_patterns(

@@ -77,6 +77,7 @@ def test_batched_gradients(subject):
     subject.assert_right(experiment, subject.sample(2))
 
 
+@pytest.mark.slow
 @every_route
 def test_an_eager_forward_with_a_compiled_backward(subject):
     def experiment(function, arguments):

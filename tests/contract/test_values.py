@@ -18,7 +18,7 @@ def test_every_operator_has_a_contract():
     assert names == {name for contract in CONTRACTS.values() for name in contract.operators}
 
 
-@subjects(samples=True)
+@subjects(samples=True, quick=True)
 @pytest.mark.parametrize("way", ["shortcut", "dispatcher"])
 def test_values_and_gradients(subject, way, monkeypatch):
     launches, launch, dispatched = [], Recording.launch, []
@@ -49,7 +49,7 @@ def test_the_definition(subject, monkeypatch):
     subject.assert_trains(subject.sample(19, batch=2, dtype=torch.float64))
 
 
-@subjects()
+@subjects(quick=True)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
 def test_other_dtypes(subject, dtype):
     if subject.contract.projects and dtype != torch.float64:
@@ -73,7 +73,7 @@ def test_any_strides(subject, data):
     subject.assert_trains(arguments)
 
 
-@subjects()
+@subjects(quick=True)
 @pytest.mark.parametrize("size", ["batch", "dim", "L"])
 def test_empty_input(subject, size):
     subject.assert_trains(subject.sample(**{size: 0}))
@@ -106,7 +106,7 @@ def test_meta_tensors_give_shapes(subject):
     assert [(x.shape, x.dtype) for x in shapes] == [(x.shape, x.dtype) for x in real]
 
 
-@subjects()
+@subjects(quick=True)
 def test_deterministic_mode(subject):
     """This mode also fills new tensors with NaN, so it shows any that is left unwritten."""
     sizes = {} if subject.device.type == "cpu" else {"L": 300, "batch": 2, "dim": 96}
@@ -120,7 +120,7 @@ def test_deterministic_mode(subject):
         torch.use_deterministic_algorithms(False)
 
 
-@subjects(methods=False)
+@subjects(methods=False, quick=True)
 @torch.no_grad()
 def test_a_refused_call_names_the_argument_and_changes_nothing(subject):
     arguments = subject.sample(batch=2)

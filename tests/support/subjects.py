@@ -31,8 +31,11 @@ def taking_kernels(wanted):
     plans.forget()
 
 
-def subjects(*, methods=True, samples=False):
-    """Parametrises `subject` over the operators' routes, and named methods, and samples."""
+def subjects(*, methods=True, samples=False, quick=False):
+    """Parametrises `subject` over the operators' routes, and named methods, and samples.
+
+    The interpreter is slow, so kernels run under `-m slow`, but for a `quick` test's first sample.
+    """
     rows = []
     for name, contract in CONTRACTS.items():
         if not (methods or contract.has_kernels):
@@ -41,7 +44,7 @@ def subjects(*, methods=True, samples=False):
             label = f"{name}-{sample}" if samples else name
             rows.append(pytest.param((name, sample, False), id=f"{label}-pytorch"))
             if contract.has_kernels:
-                marks = [pytest.mark.triton] + [pytest.mark.slow] * (index > 0)
+                marks = [pytest.mark.triton] + [pytest.mark.slow] * (index > 0 or not quick)
                 rows.append(pytest.param((name, sample, True), id=f"{label}-kernel", marks=marks))
     return pytest.mark.parametrize("subject", rows, indirect=True)
 
