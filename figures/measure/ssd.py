@@ -1,5 +1,6 @@
 """Mamba-2's scan beside mamba-ssm's: time, memory, error and the first call."""
 
+import contextlib
 import functools
 import importlib
 import inspect
@@ -23,6 +24,8 @@ from figures.measure.timer import synchronize
 from figures.measure.workload import OURS, PEER, against_peer, relative_error
 
 WARMERS = 5  # Processes that share the compiling of the peer's configurations for one shape.
+# A few slow heads make most of dA and ddt_bias, so their error differs severalfold between draws.
+DRAWS = 16
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,9 @@ class Scan:
     bare: bool = False  # Without D, the bias and softplus.
     chunk: int = 256  # For the peers: their default, and the released models'.
 
-    def tensors(self, device: str) -> dict[str, Tensor]:
+    def tensors(self, device: str, seed: int = 0) -> dict[str, Tensor]:
         """As at Mamba-2's initialisation: A in [-16, -1], and steps from 0.001 to 0.1."""
-        generator = torch.Generator(device).manual_seed(0)
+        generator = torch.Generator(device).manual_seed(seed)
 
         def normal(*shape: int) -> Tensor:
             made = torch.empty(self.batch, self.length, *shape, device=device)
@@ -57,8 +60,10 @@ class Scan:
             return tensors | {"dt": torch.nn.functional.softplus(dt + bias).to(x.dtype)}
         return tensors | {"D": uniform(-1, 1), "dt_bias": bias}
 
-    def call(self, name: str, which: str, device: str, exact: bool = False) -> Callable[[], tuple]:
-        inputs, function = self.tensors(device), implementation(name)
+    def call(
+        self, name: str, which: str, device: str, exact: bool = False, seed: int = 0
+    ) -> Callable[[], tuple]:
+        inputs, function = self.tensors(device, seed), implementation(name)
         dout, options = output_gradient(inputs["x"]), dict[str, Any](dt_softplus=not self.bare)
         if self.packed:
             draws = torch.rand(self.batch, self.length, generator=torch.Generator().manual_seed(0))
@@ -106,14 +111,17 @@ def _tuners() -> set[Any]:
     return {x for module in modules for x in vars(module).values() if isinstance(x, Autotuner)}
 
 
-def _with_a_share_of_its_configurations(call: Callable[[], tuple], share: int) -> tuple:
+def _with_a_share_of_its_configurations(call: Callable[[], tuple], share: int) -> None:
     """For a busy GPU: it compiles those, and forgets the choice that it makes among them."""
+    from triton import OutOfResources
+
     before = {tuner: (tuner.configs, tuner.cache, tuner.cache_results) for tuner in _tuners()}
     try:
         for tuner in before:
             tuner.configs = tuner.configs[share::WARMERS] or tuner.configs[:1]
             tuner.cache, tuner.cache_results = {}, False
-        return call()
+        with contextlib.suppress(OutOfResources):  # In fp32, a share may have none that fits.
+            call()
     finally:
         for tuner, settings in before.items():
             tuner.configs, tuner.cache, tuner.cache_results = settings
@@ -127,17 +135,20 @@ def warmers(scan: Scan, which: str, device: str) -> list[Callable[[], object]]:
     return [lambda: scan.call(OURS, which, device)(), *(functools.partial(peer, k) for k in shares)]
 
 
-def _errors(scan: Scan, device: str) -> list[Row]:
-    """Against our PyTorch path in float64, which the tests hold to a plain loop."""
-    exact = scan.call(OURS, BOTH, device, exact=True)()
-    results = {OURS: scan.call(OURS, BOTH, device)()}
-    if peers.usable(PEER, device):
-        results[PEER] = _with_a_share_of_its_configurations(scan.call(PEER, BOTH, device), 0)
+def _errors(scan: Scan, draws: int, device: str) -> list[Row]:
+    """The root mean square over the draws, against our PyTorch path in float64."""
+    sides = [OURS, *[PEER] * peers.usable(PEER, device)]
     names = ["out", *(f"d{name}" for name in scan.tensors(device))]
+    errors: dict[tuple[str, str], list[float]] = {(side, x): [] for side in sides for x in names}
+    for seed in range(draws):
+        exact = scan.call(OURS, BOTH, device, exact=True, seed=seed)()
+        for side in sides:
+            results = scan.call(side, BOTH, device, seed=seed)()
+            for name, value, reference in zip(names, results, exact, strict=True):
+                errors[side, name].append(relative_error(value, reference))
     return [
-        {"implementation": name, "result": result, "error": relative_error(value, reference)}
-        for name, values in results.items()
-        for result, value, reference in zip(names, values, exact, strict=True)
+        {"implementation": side, "result": name, "error": math.hypot(*each) / math.sqrt(draws)}
+        for (side, name), each in errors.items()
     ]
 
 
@@ -166,7 +177,7 @@ def cases(device: str, tiny: bool) -> Iterator[Case]:
             yield Case(labels("time", name, scan, which), run, warm, compared=[PEER], limit_s=120)
 
     for scan in [TINY] if tiny else [replace(LAYER, dtype=dtype) for dtype in DTYPES]:
-        run = functools.partial(_errors, scan, device)
+        run = functools.partial(_errors, scan, 2 if tiny else DRAWS, device)
         yield Case(labels("error", scan.dtype, scan), run, compared=[PEER], limit_s=120)
 
     scan = TINY if tiny else MAIN["long"]  # It is split in time, and so needs every kernel.
