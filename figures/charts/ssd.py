@@ -28,14 +28,6 @@ def speed_table(which: str) -> str:
     return markdown(shown)
 
 
-def unmeasured() -> str:
-    rows = tables().read("ssd", unreached=True)
-    rows = rows[(rows["quantity"] == "time") & (rows["status"] != "ok")]
-    passes = rows.groupby("name", sort=False)["pass"].agg(list)
-    names = [name if len(own) > 1 else f"{name} ({own[0]})" for name, own in passes.items()]
-    return f"Not measured: {', '.join(names)}." if names else ""
-
-
 def error_table() -> str:
     rows = load("ssd").loc[lambda rows: rows["quantity"] == "error"]
     rows = rows.assign(error=rows["error"].map("{:.1e}".format))

@@ -95,7 +95,7 @@ def losses() -> str:
     """Every timing beside mamba-ssm's stack that is over 3% slower by either clock."""
     whole, calls = _models(), layers.compared()
     scans = tables().pairs("shapes", ["group", *WORKLOAD, "pass"])
-    inners = inner.compared()
+    inners, mamba2 = inner.compared(), tables().ssd()
     frames = [
         pd.DataFrame({"name": whole["setting"] + ": " + whole["title"], "wall": whole["speedup"]}),
         scans.assign(name="Scan " + scans.apply(describe, axis=1) + ", " + scans["pass"]),
@@ -103,10 +103,11 @@ def losses() -> str:
             name=calls["operator"].str.capitalize() + " " + calls["name"] + ", " + calls["pass"]
         ),
         inners.assign(name="Inner function: " + inners["name"]),
+        mamba2.assign(name="Mamba-2's scan, " + mamba2["name"] + ", " + mamba2["pass"]),
     ]
     rows = pd.concat(frames)[["name", "wall", "speedup"]]
     lost = rows[rows[["wall", "speedup"]].min(axis=1) < LEVEL]
-    count = f"Of the {len(rows)} timings below beside {PEER} and causal-conv1d,"
+    count = f"Of the {len(rows)} timings beside {PEER} and causal-conv1d,"
     if lost.empty:
         return f"{count} none is over 3% slower than the peer's, by either clock."
     lost = lost.assign(wall=_times(lost["wall"]), speedup=_times(lost["speedup"]))

@@ -65,7 +65,7 @@ class Work:
         return lambda: torch.autograd.grad(block(x, **options), leaves, x.detach())
 
 
-SHAPES = [(1, 5120, 65536), (1, 1536, 131072), (1, 1536, 8192)]
+SHAPES = [(1, 5120, 65536), (1, 1536, 131072), (1, 1536, 32768), (8, 1536, 2048), (1, 1536, 8192)]
 WORKS = [Work(kind, *shape) for shape in SHAPES for kind in (MAMBA_1, MAMBA_2)]
 BLOCKS = [Work(kind, 1, 1536, 131072, BLOCK) for kind in (MAMBA_1, MAMBA_2)]
 TINY = [Work(kind, 1, 4, 5, part, "fp32") for kind in (MAMBA_1, MAMBA_2) for part in (SCAN, BLOCK)]

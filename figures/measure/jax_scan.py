@@ -19,18 +19,20 @@ from mamba_kernels.selective.inputs import Inputs
 
 KERNEL, PYTORCH = "triton", "triton, from PyTorch"
 # XLA's own two scans are each written in several ways. They count by their best.
-UNROLLS = {f"unroll {n}": n for n in (1, 4, 8, 32)}
+UNROLLS = {f"unroll {n}": n for n in (1, 8, 32, 64, 128)}
 ORDERS = {
     "(L, batch, N, dim)": (0, 1, 2, 3),
     "(batch, L, dim, N)": (1, 0, 3, 2),
     "(batch, dim, N, L)": (1, 3, 2, 0),
 }
+# XLA may otherwise fuse the making of a and b into several levels of the tree, and repeat it.
+APART = ", a and b stored first"
 VARIANTS = {
     PYTORCH: [""],
     KERNEL: [""],
     "chunked": [""],
     "sequential": list(UNROLLS),
-    "associative": list(ORDERS),
+    "associative": [order + how for how in ("", APART) for order in ORDERS],
 }
 
 
@@ -42,12 +44,14 @@ def _jax() -> Any:
     return jax
 
 
-def _tree(order: tuple[int, ...], of: Callable, _h: Any, steps: Any) -> tuple:
-    """`plain.associative` with its axes in this order, and no initial state to fold in."""
+def _tree(variant: str, of: Callable, _h: Any, steps: Any) -> tuple:
+    """`plain.associative` with its axes in the variant's order, and no initial state to fold in."""
     from mamba_kernels.jax.plain import compose
 
+    lax, order = _jax().lax, ORDERS[variant.removesuffix(APART)]
+    apart = lax.optimization_barrier if variant.endswith(APART) else lambda x: x
     a, b, C = (x.transpose(order) for x in of(steps))
-    _, states = _jax().lax.associative_scan(compose, (a, b), axis=order.index(0))
+    states = apart(lax.associative_scan(compose, apart((a, b)), axis=order.index(0))[1])
     rest = [axis for axis in order if axis != 2]
     return _h, (C * states).sum(order.index(2)).transpose([rest.index(i) for i in (0, 1, 3)])
 
@@ -63,7 +67,7 @@ def function(name: str, variant: str, which: str) -> Callable[[dict, Any], tuple
         if variant in UNROLLS:
             method = functools.partial(plain.sequential, unroll=UNROLLS[variant])
         else:
-            method = functools.partial(_tree, ORDERS[variant])
+            method = functools.partial(_tree, variant)
         return plain.scan(x | {key: x[key][:, None] for key in "BC"}, True, "mamba", method)[0]
 
     def both(inputs: dict, dout: Any) -> tuple:

@@ -82,5 +82,5 @@ def cases(device: str, tiny: bool) -> Iterator[Case]:
                     peer=peer_of(side),
                     compared=["causal-conv1d"],
                     timed=False,
-                    limit_s=170,
+                    limit_s=300,
                 )
