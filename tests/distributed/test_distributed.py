@@ -303,14 +303,12 @@ def test_the_kernels_summaries_in_several_pieces(device, monkeypatch, function, 
         assert relative_error(found[1], state) < 1e-5
 
 
-@kernels
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("method", ["triton", "chunked"])
 @settings(max_examples=12)
 @given(
     ranks=st.integers(1, 9), flags=st.tuples(st.booleans(), st.booleans()), dim=st.integers(0, 70)
 )
-def test_summaries_combine_as_in_a_loop(backward, method, ranks, flags, dim):
+def test_summaries_combine_as_in_a_loop(backward, ranks, flags, dim):
     """Whatever must go unread is NaN. Each rank's summary lies inside a longer message."""
     torch.manual_seed(ranks + dim)
     packed, is_scalar = flags
@@ -328,7 +326,7 @@ def test_summaries_combine_as_in_a_loop(backward, method, ranks, flags, dim):
         return torch.stack([x, x], 1)[:, 1]
 
     links = received(linked) if packed else None
-    found = summaries.combine(received(decays), received(states), links, backward, method)
+    found = summaries.combine(received(decays), received(states), links, backward)
     torch.testing.assert_close(found.cpu(), wanted.float())
 
 

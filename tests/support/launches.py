@@ -64,9 +64,7 @@ def ssd(P, N, dtype, packed=True, on_a_rank=False):
     states = ssd_ops.SSD.compute(inputs, options, ssd_ops.Wanted(packed))[1]
     ssd_ops.SSD_BACKWARD.compute(inputs, options, ssd_ops.Given(x, states))
     for dout in (None, x) * on_a_rank:
-        decays, states = (x[None] for x in summaries.SSD.fused(inputs, options, dout))
-        linked = None if dout is None else empty(*states.shape[:2], dtype=torch.bool)
-        summaries.combine(decays, states, linked, dout is not None, "triton")
+        summaries.SSD.fused(inputs, options, dout)
 
 
 def step(N, dtype, options=True):

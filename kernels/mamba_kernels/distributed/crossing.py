@@ -68,7 +68,7 @@ class Crossing:
 
         def before(rank: int, decays: Tensor, states: Tensor) -> Tensor:
             linked = self.numbers and self.numbers.reaching(rank)
-            return combine(decays[:rank], states[:rank], linked, False, options.method)
+            return combine(decays[:rank], states[:rank], linked, backward=False)
 
         self.arriving = before(ranks.rank, decays, states) if ranks.rank > 0 else None
         last = before(ranks.size, decays, states) if self.wants_last else None
@@ -89,7 +89,7 @@ class Crossing:
             states = torch.cat([states, dlasts[0].sum(0, keepdim=True)])
         if len(states):
             linked = self.numbers and self.numbers.reached(ranks.rank)[: len(states)]
-            dleaving = combine(decays.conj(), states, linked, True, options.method)
+            dleaving = combine(decays.conj(), states, linked, backward=True)
             dleaving = self._spread(dleaving, self.last)
         del parts, decays, states, dlasts
         gradients = self.scan.backward(inputs, options, given._replace(**{name: dleaving}))

@@ -2,17 +2,13 @@
 
 One launch summarises every piece of every sequence, and a small one joins each sequence's pieces.
 Neither makes an output. Forward they read neither C nor z, and backward neither u nor B.
-After the exchange, one more combines the other ranks' summaries.
 """
-
-import math
 
 import triton
 import triton.language as tl
 
 from mamba_kernels._runtime.plans import Tensors
 from mamba_kernels._runtime.recording import Recording
-from mamba_kernels._runtime.sizes import ceil_div
 from mamba_kernels.selective.fused import launcher, memory
 from mamba_kernels.selective.fused.arguments import Operands, Sizes, Strided, Summaries
 from mamba_kernels.selective.fused.backward_kernels import summarise_backward
@@ -26,8 +22,6 @@ from mamba_kernels.ssd.fused import memory as ssd_memory
 from mamba_kernels.ssd.fused.equations import decay
 from mamba_kernels.ssd.fused.passes import Pass
 from mamba_kernels.ssd.fused.sweeps import my_work, summarise
-
-COMBINED = 512  # The entries of a state that one program combines.
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -128,40 +122,3 @@ def record_ssd(record: Recording, options: ssd.Options) -> Tensors:
     s.sweep(ssd_pieces_kernel, s.x, s.B, s.z if backward else None, backward)
     s.sweep(ssd_join_kernel, decays, states, s.initial, backward)
     return decays, states
-
-
-@triton.jit(do_not_specialize=["ranks", "size", "per_row", "per_decay", "link_rank", "link_row"])
-def combine_kernel(
-    out: tl.tensor, states: tl.tensor, decays: tl.tensor, linked: tl.tensor,
-    ranks: tl.tensor, size: tl.tensor, per_row: tl.tensor, per_decay: tl.tensor,
-    state_rank: tl.tensor, decay_rank: tl.tensor, link_rank: tl.tensor, link_row: tl.tensor,
-    BACKWARD: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """The scan of the summaries, from the farthest rank. The last four numbers are strides."""
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    h, started = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int1)
-    for k in range(ranks):
-        rank, counts = tl.cast(ranks - 1 - k if BACKWARD else k, tl.int64), at < size
-        if linked is not None:
-            counts &= tl.load(linked + rank * link_rank + at // per_row * link_row, counts, 0) != 0
-        # Masked, not multiplied by 0, so that no NaN crosses.
-        a = tl.load(decays + rank * decay_rank + at // per_decay, started, 0.0)
-        h = a * h + tl.load(states + rank * state_rank + at, counts, 0.0)
-        started = counts
-    tl.store(out + at, h, at < size)
-
-
-def record_combination(record: Recording, backward: bool) -> Tensors:
-    """The inputs are `summaries.combine`'s states, decays and links. A rank's are contiguous."""
-    states, decays, linked = record.inputs
-    out = record.empty(*states.shape[1:])
-    if size := out.numel():
-        counts = len(states), size, size // len(out), size // math.prod(decays.shape[1:])
-        strides = (
-            states.stride(0),
-            decays.stride(0),
-            *((0, 0) if linked is None else linked.stride()),
-        )
-        arguments = out, states, decays, linked, *counts, *strides, backward, COMBINED
-        record.launch(combine_kernel, (ceil_div(size, COMBINED),), *arguments)
-    return [out]

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mamba_kernels._runtime import devices
 from mamba_kernels._runtime.recording import play
 from mamba_kernels.convolution.definition import sequence_of_each_step
 from mamba_kernels.selective import ops as selective_ops
@@ -50,18 +49,12 @@ class Scan(NamedTuple):
         return self.decay(inputs, options), state
 
 
-def combine(
-    decays: Tensor, states: Tensor, linked: Tensor | None, backward: bool, method: str
-) -> Tensor:
+def combine(decays: Tensor, states: Tensor, linked: Tensor | None, backward: bool) -> Tensor:
     """The sum over ranks of each state, times the decays of the ranks that it has yet to cross.
 
     States travel past the last of these ranks, or `backward` past the first, so the farthest one's
     decay goes unread. `linked`, (ranks, batch), is true of the nearest few. Only those count.
     """
-    if states.dtype == torch.float32 and devices.uses_kernels(method, states.device):
-        from mamba_kernels.distributed.fused import record_combination
-
-        return play(record_combination, (states, decays, linked), backward)[0]
     if backward:
         weights, far, near = decays[: len(states) - 1].cumprod(0), slice(1, None), 0
     else:
