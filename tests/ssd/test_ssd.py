@@ -117,6 +117,27 @@ def test_an_infinite_rate_forgets_at_once(method, device):
     assert_all_close(actual, results(loop, map_tensors(in_float64, nearly)))
 
 
+@pytest.mark.triton
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("fp16", torch.float16), pytest.param("bf16", torch.bfloat16, marks=gpu)]
+)
+def test_backward_writes_to_its_states_with_twice_the_digits(name, dtype, device, monkeypatch):
+    """dA needs them. The initial state's gradient is such a state, and is not rounded after."""
+    if device.type == "cpu":  # The interpreter would otherwise multiply in fp32.
+        monkeypatch.setattr("mamba_kernels.ssd.fused.plan.precision_for", lambda *_: name)
+    sample = draw(1, 70, 2, 16, 1, 16, dtype, bare=True) | {"return_final_states": False}
+    sample, dout = on(device, sample), torch.randn(1, 70, 2, 16).to(dtype)
+
+    def gradient(scan, arguments):
+        initial = arguments["A"].new_zeros(1, 2, 16, 16, requires_grad=True)
+        out = scan(**arguments, initial_states=initial)
+        return torch.autograd.grad(out, initial, dout.to(out))[0]
+
+    found = gradient(partial(mamba_chunk_scan_combined, method="triton"), sample)
+    exact = gradient(loop, map_tensors(in_float64, sample))
+    assert relative_error(found, exact) < torch.finfo(dtype).eps / 50
+
+
 @pytest.mark.parametrize("method", ["chunked", SLOW_KERNELS])
 def test_fp16_holds_a_state_beyond_its_range(method, device):
     sample = draw(1, 70, 1, 4, 1, 4, torch.float16, bare=True)

@@ -55,19 +55,29 @@ def advance(
     h: tl.tensor, x: tl.tensor, B: tl.tensor, write: tl.tensor, total: tl.tensor, K: tl.constexpr
 ) -> tl.tensor:
     """The state after the chunk: what is left of h, plus what is left of each step's x B."""
-    return product(tl.trans(B), x * write[:, None], h * decay(total, 0.0), K)
+    return product(tl.trans(B), x * write[:, None], h * decay(total, 0.0), K, K.fine)
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, plus: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    """a @ b + plus, in fp32, from operands that are as precise as the scan's inputs."""
+def product(
+    a: tl.tensor, b: tl.tensor, plus: tl.tensor, K: tl.constexpr, FINE: tl.constexpr = False
+) -> tl.tensor:
+    """a @ b + plus, in fp32, from operands that are as precise as the scan's inputs.
+
+    If FINE, a second product in half precision adds what rounding took from b.
+    """
     if K.precision == "bf16":
-        return tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16), plus)
+        a, rounded = a.to(tl.bfloat16), b.to(tl.bfloat16)
+        total = tl.dot(a, rounded, plus)
+        return tl.dot(a, (b - rounded).to(tl.bfloat16), total) if FINE else total
     elif K.precision == "fp16":
         a, a_unit = as_fp16(a)
-        b, b_unit = as_fp16(b)
+        rounded, b_unit = as_fp16(b)
         unit = a_unit * b_unit
-        return tl.dot(a, b, None if plus is None else plus * (1.0 / unit)) * unit
+        total = tl.dot(a, rounded, None if plus is None else plus * (1.0 / unit))
+        if FINE:
+            total = tl.dot(a, (b * (1.0 / b_unit) - rounded).to(tl.float16), total)
+        return total * unit
     elif a.shape[1] > K.depth:
         # A thread loads all its operands before it starts, so a long sum would spill registers.
         PARTS: tl.constexpr = a.shape[1] // K.depth

@@ -44,6 +44,7 @@ class Config(NamedTuple):
     across: int  # Strips in a head,
     strips: int  # and in all the heads.
     precision: str  # Of the operands of matrix products.
+    fine: bool  # Whether states are written with twice those digits. dA needs them.
     softplus: bool
     skips_by_channel: bool
     is_hopper: bool
@@ -89,8 +90,8 @@ def configure(inputs: Inputs, softplus: bool, record: Recording, backward: bool)
     across = ceil_div(P, width)
     return Config(
         steps, width, warps, stages, tile, min(columns, states), depth, Q, heads, P, groups, N,
-        states, across, heads * across, precision, softplus, D is not None and D.ndim == 2,
-        record.card.capability[0] == 9,
+        states, across, heads * across, precision, backward, softplus,
+        D is not None and D.ndim == 2, record.card.capability[0] == 9,
     )  # fmt: skip
 
 
