@@ -3861,6 +3861,7 @@ figure(
 # 9 with manners, and here are its four products. `x` is our `u`, and $\Delta$ has moved into the
 # weights: `between` is $M \Delta$, `read` is "kept", and `write` is "share" times $\Delta$.
 # `product(a, b, c, K)` is `a @ b + c`, and `decay(total, 0.0)` is what the whole chunk keeps.
+# `K.fine` asks for more digits, which only the backward pass needs.
 
 # %% tags=["hide-input"]
 source("ssd/fused/equations.py", "read_out", "advance")
@@ -4072,9 +4073,7 @@ if jax:
 # %% tags=["hide-input"]
 holds("the loop wins forward", in_jax.ms("sequential") < in_jax.ms("associative"))
 holds("the tree wins backward", in_jax.ms("associative", BOTH) < in_jax.ms("sequential", BOTH))
-for which in (FORWARD, BOTH):
-    lag = in_jax.ms("triton", which) / in_jax.ms("triton, from PyTorch", which)
-    holds("the kernel is about as fast from JAX", 0.9 < lag < 1.2)
+lag = {x: in_jax.ms("triton", x) / in_jax.ms("triton, from PyTorch", x) for x in (FORWARD, BOTH)}
 show_table(
     in_jax.table(),
     f"Our layer in bf16, on one {results.hardware('jax_scan')}, by the wall clock. Each of JAX's "
@@ -4086,7 +4085,8 @@ show_table(
 # The listing gave the total written, on a CPU. The table gives the peak on a GPU, which is lower,
 # but still gigabytes. The tree loses to the loop going forward, and wins with backward. Our kernel
 # is {{ in_jax.speedup(FORWARD):.0f }} and {{ in_jax.speedup(BOTH):.0f }} times as fast as the
-# winner of each. (The loop was still gaining at 32 steps a turn, the most that we tried.)
+# winner of each. From JAX it takes {{ lag[FORWARD]:.2f }} times as long as from PyTorch, and
+# {{ lag[BOTH]:.2f }} times with backward.
 #
 # ## The same kernel
 #

@@ -47,7 +47,8 @@ def provenance(name: str) -> str:
     """Where, when and how <name>.csv was measured, as a sentence of Markdown."""
     rows = tables().read(name)
     row, dates = rows.iloc[-1], " and ".join(sorted(set(rows["date"])))
-    return f"{row['hardware']}; {row['versions']}; {dates}; `{row['command']}`."
+    versions = max(rows["versions"], key=len)  # Rows that ran beside fewer peers name fewer.
+    return f"{row['hardware']}; {versions}; {dates}; `{row['command']}`."
 
 
 def copy_bandwidth() -> float:

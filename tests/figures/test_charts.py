@@ -11,7 +11,6 @@ from figures import charts, notebook, results, style
 from figures.charts import summaries
 from figures.measure.case import SUITES
 from figures.measure.scorecard import scorecard
-from figures.measure.worker import NOT_REACHED
 
 vl_convert = pytest.importorskip("vl_convert")
 
@@ -25,11 +24,7 @@ def test_data_comes_from_a_real_run(suite):
 
 def test_every_target_is_measured():
     card = scorecard(results.tables().folder)
-    unmeasured = card[card["verdict"] == "not measured"]["work"].tolist()
-    assert all(work in summaries.missed_targets() for work in unmeasured)
-    if unmeasured and NOT_REACHED in summaries.gaps():
-        pytest.xfail(f"the published run ended before it had measured {unmeasured}")
-    assert unmeasured == []
+    assert card[card["verdict"] == "not measured"]["work"].tolist() == []
 
 
 def test_the_readme_has_the_published_figures():
