@@ -30,7 +30,8 @@ def speed_table(which: str) -> str:
 
 def error_table() -> str:
     rows = load("ssd").loc[lambda rows: rows["quantity"] == "error"]
-    rows = rows.assign(error=rows["error"].map("{:.1e}".format))
+    # A line may break at a hyphen, but not at a minus sign.
+    rows = rows.assign(error=rows["error"].map("{:.1e}".format).str.replace("e-0", "e−"))
     table = rows.pivot(index=["dtype", "implementation"], columns="result", values="error")
     table = table[list(dict.fromkeys(rows["result"]))].sort_index(ascending=[True, False])
     table.insert(0, "", table.index.map(", ".join))

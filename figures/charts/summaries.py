@@ -9,8 +9,8 @@ from figures.charts import inner, layers, ssd, whole_models
 from figures.measure.case import SUITES
 from figures.measure.first_order import SWEEP
 from figures.measure.inputs import BOTH, FORWARD
-from figures.measure.scorecard import LEVEL, scorecard
-from figures.measure.tables import SIZE, WORKLOAD, describe
+from figures.measure.scorecard import scorecard
+from figures.measure.tables import LEVEL, SIZE, WORKLOAD, describe
 from figures.measure.worker import NOT_REACHED
 from figures.measure.workload import OURS, PEER
 from figures.results import markdown, tables

@@ -17,13 +17,12 @@ from figures.measure.distributed import SCAN
 from figures.measure.first_order import SWEEP
 from figures.measure.inputs import BOTH, FORWARD
 from figures.measure.shapes import ONE_STATE, SIX
-from figures.measure.tables import Tables, geometric_mean
+from figures.measure.tables import LEVEL, Tables, geometric_mean
 from figures.measure.workload import METHODS, OURS, PEER
 from figures.measure.works import MAMBA_2, WORKS
 
 Result = tuple[float, str]  # A value, and where it was found if it is the worst of several.
 BOUNDS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
-LEVEL = 0.97  # Two timings of one kernel can differ by about 3%.
 LARGE = 16_000_000  # Elements.
 FP32_ERROR = 1e-5
 TIMES, PERCENT = "{:.2f}x", "{:.0%}"

@@ -21,6 +21,7 @@ SIZE = ["batch", "dim", "length"]
 WORKLOAD = [*SIZE, "N", "dtype", "layout"]
 # Their rows are shown one by one, or asked for by name. A mean over part of another would mislead.
 READ_BY_NAME = ("model", "profile", "learning", "ssd")
+LEVEL = 0.97  # Two timings of one kernel can differ by about 3%.
 
 
 def describe(row: pd.Series) -> str:
@@ -125,8 +126,10 @@ class Tables:
         )
 
     def in_jax(self, which: str) -> pd.DataFrame:
-        """A row for each method: that of its fastest variant."""
-        rows = self.ok("jax_scan").loc[lambda rows: rows["pass"] == which].sort_values("ms")
+        """A row for each method: of the variants that are level with its fastest, the smallest."""
+        rows = self.ok("jax_scan").loc[lambda rows: rows["pass"] == which]
+        fastest = rows.groupby("implementation")["ms"].transform("min")
+        rows = rows[rows["ms"] * LEVEL <= fastest].sort_values(["peak_bytes", "ms"])
         return rows.drop_duplicates("implementation").set_index("implementation")
 
     def over_xla(self, column: str, which: str) -> float:
