@@ -4074,6 +4074,7 @@ if jax:
 holds("the loop wins forward", in_jax.ms("sequential") < in_jax.ms("associative"))
 holds("the tree wins backward", in_jax.ms("associative", BOTH) < in_jax.ms("sequential", BOTH))
 lag = {x: in_jax.ms("triton", x) / in_jax.ms("triton, from PyTorch", x) for x in (FORWARD, BOTH)}
+holds("with backward, the kernel is about as fast from JAX", 0.9 < lag[BOTH] < 1.2)
 show_table(
     in_jax.table(),
     f"Our layer in bf16, on one {results.hardware('jax_scan')}, by the wall clock. Each of JAX's "
